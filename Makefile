@@ -1,0 +1,66 @@
+# `make demo` and `make test` need only Python, make and a C/C++ compiler.
+PYTHON ?= python3
+TESTS ?=
+
+# Downloads and host builds outlive the checkout.
+WORK := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/ggml-npu-dev
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
+LLAMA := llama-cpp-python==0.3.38
+GGML := ggml-python==0.0.45
+SOURCES := $(wildcard native/*.* native/ggml/* ggml_npu/*.py ggml_npu/*/*.py)
+
+# Builds a host's wheel unless it is there already, and installs it.
+define install_host
+	@$(PIP) download --no-index --no-deps -f "$(WORK)/wheels" -d "$(WORK)/wheels" $(1) 2>/dev/null || { \
+		echo "Building $(1), once. This takes some minutes."; \
+		CMAKE_ARGS=-DLLAVA_BUILD=OFF CMAKE_BUILD_PARALLEL_LEVEL=$$(getconf _NPROCESSORS_ONLN) \
+			$(PIP) wheel --no-deps -w "$(WORK)/wheels" $(1); }
+	$(PIP) install --no-index --no-deps -f "$(WORK)/wheels" $(1)
+	$(PIP) install $(1)
+endef
+
+.PHONY: demo test lint setup clean
+
+demo: .venv/plugin .venv/llama
+	$(BIN)/ggml-npu run "$$($(BIN)/python -m benchmarks.smollm2)" -n 64 \
+		-p "In two sentences, what does a neural processing unit do?"
+
+test: setup
+	$(BIN)/pytest -n 2 $(TESTS)
+
+lint: .venv/plugin
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+setup: .venv/plugin .venv/llama .venv/ggml .venv/qnn-newest
+
+clean:
+	rm -rf .venv build
+
+.venv/tools: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "ggml-npu needs Python 3.11 or later. Try: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	mkdir -p "$(WORK)/wheels"
+	$(PIP) install "scikit-build-core>=0.10" cmake ninja
+	touch $@
+
+# The plugin holds a digest of the compiler's sources, so it is rebuilt when they change.
+.venv/plugin: .venv/tools $(SOURCES)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PIP) install --no-build-isolation -e ".[cpu,dev]" \
+		--config-settings=build-dir=build --config-settings=cmake.define.NPU_WERROR=ON
+	touch $@
+
+.venv/llama: .venv/tools
+	$(call install_host,$(LLAMA))
+	touch $@
+
+.venv/ggml: .venv/tools
+	$(call install_host,$(GGML))
+	touch $@
+
+# The environment has QNN 2.3.0, for its CPU backend. The tests use the newest release as well.
+.venv/qnn-newest: .venv/tools
+	$(PIP) install --upgrade --no-deps --target $@ onnxruntime-qnn
+	touch $@

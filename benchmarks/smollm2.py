@@ -1,0 +1,99 @@
+"""Downloads SmolLM2-135M-Instruct and writes it as a GGUF file, without PyTorch.
+
+`python -m benchmarks.smollm2` prints the path of the Q4_0 file.
+"""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import gguf
+import ml_dtypes  # noqa: F401  (teaches NumPy, and so safetensors, about bfloat16)
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from huggingface_hub import snapshot_download
+from numpy.typing import NDArray
+from safetensors.numpy import load_file
+
+REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def work_folder() -> Path:
+    """Where downloads and host builds are kept. The Makefile uses the same."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "ggml-npu-dev")
+
+
+def model_path(expanded: bool = False) -> Path:
+    """The Q4_0 file, or with `expanded` the very same weights stored as F32."""
+    path = work_folder() / f"SmolLM2-135M-Instruct-Q4_0{'-as-F32' if expanded else ''}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        source = Path(snapshot_download(REPOSITORY, allow_patterns=["*.json", "model.safetensors"]))
+        partial = path.with_suffix(f".{os.getpid()}.partial")
+        _convert(source, partial, expanded)
+        partial.replace(path)
+    return path
+
+
+def _convert(source: Path, path: Path, expanded: bool) -> None:
+    config = json.loads((source / "config.json").read_bytes())
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_name("SmolLM2-135M-Instruct")
+    writer.add_file_type(gguf.LlamaFileType.ALL_F32 if expanded else gguf.LlamaFileType.MOSTLY_Q4_0)
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    _add_tokenizer(writer, source, config)
+
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    head_size = config["hidden_size"] // config["num_attention_heads"]
+    for original, stored in sorted(load_file(source / "model.safetensors").items()):
+        name = names.get_name(original, try_suffixes=[".weight"])
+        assert name, f"{original} has no name in GGUF"
+        data = stored.astype(np.float32)
+        if name.endswith(("attn_q.weight", "attn_k.weight")):
+            data = _pair_neighbours(data, head_size)
+        # The embedding is also the output matrix, which 4 bits would harm most.
+        type = Type.F32 if data.ndim == 1 else Type.Q8_0 if "token_embd" in name else Type.Q4_0
+        data = gguf.quantize(data, type)
+        if expanded:
+            data, type = gguf.dequantize(data, type), Type.F32
+        writer.add_tensor(name, data, raw_dtype=type)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _pair_neighbours(weight: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:
+    """The checkpoint turns channel i with i + half a head; llama.cpp turns neighbours."""
+    halves = weight.reshape(-1, 2, head_size // 2, weight.shape[1])
+    return halves.swapaxes(1, 2).reshape(weight.shape)
+
+
+def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> None:
+    tokenizer = json.loads((source / "tokenizer.json").read_bytes())
+    vocabulary = tokenizer["model"]["vocab"]
+    special = {token["content"] for token in tokenizer["added_tokens"] if token["special"]}
+    tokens = sorted(vocabulary, key=vocabulary.get)
+    kinds = gguf.TokenType
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("smollm")
+    writer.add_token_list(tokens)
+    writer.add_token_types([kinds.CONTROL if t in special else kinds.NORMAL for t in tokens])
+    writer.add_token_merges(tokenizer["model"]["merges"])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
+    writer.add_add_bos_token(False)
+    settings = json.loads((source / "tokenizer_config.json").read_bytes())
+    writer.add_chat_template(settings["chat_template"])
+
+
+if __name__ == "__main__":
+    print(model_path())

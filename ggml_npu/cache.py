@@ -1,0 +1,64 @@
+"""Lists, bounds and clears the cache folder. native/cache.c reads and writes its files."""
+
+import contextlib
+import re
+import struct
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+_HEADER = struct.Struct("<8sII16s16s80s")
+_OURS = re.compile(r"[0-9a-f]{32}\.(graph|ops)(\.\w{6}\.partial)?")
+_ABANDONED_AFTER_SECONDS = 3600
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: Path
+    size: int
+    last_used: float
+
+    @property
+    def is_graph(self) -> bool:
+        return self.path.suffix == ".graph"
+
+    def target(self) -> tuple[str, str]:
+        """The name and the description of the device that a graph was compiled for."""
+        with contextlib.suppress(OSError, struct.error), self.path.open("rb") as file:
+            magic, *_, name, description = _HEADER.unpack(file.read(_HEADER.size))
+            if magic == b"ggml-npu":
+                return _text(name), _text(description)
+        return "?", "damaged"
+
+
+def entries(folder: Path) -> list[Entry]:
+    """Our files and no others, from the longest unused."""
+    found = []
+    for path in folder.glob("*"):
+        if _OURS.fullmatch(path.name):
+            with contextlib.suppress(FileNotFoundError):  # other processes share the folder
+                about = path.stat()
+                found.append(Entry(path, about.st_size, about.st_mtime))
+    return sorted(found, key=lambda entry: entry.last_used)
+
+
+def clear(folder: Path) -> list[Entry]:
+    removed = entries(folder)
+    for entry in removed:
+        entry.path.unlink(missing_ok=True)
+    return removed
+
+
+def trim(folder: Path, most_bytes: int) -> None:
+    """Removes what killed writers left, then the longest unused files until the rest fit."""
+    present = entries(folder)
+    total = sum(entry.size for entry in present)
+    for entry in present:
+        abandoned = time.time() - entry.last_used > _ABANDONED_AFTER_SECONDS
+        if abandoned if entry.path.suffix == ".partial" else total > most_bytes:
+            entry.path.unlink(missing_ok=True)
+            total -= entry.size
+
+
+def _text(field: bytes) -> str:
+    return field.partition(b"\0")[0].decode(errors="replace")

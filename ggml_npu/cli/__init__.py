@@ -1,0 +1,29 @@
+"""The `ggml-npu` command."""
+
+import sys
+
+import click
+
+from ggml_npu.cli.cache import cache
+from ggml_npu.cli.devices import devices
+from ggml_npu.cli.exec import exec_
+from ggml_npu.cli.plugin_path import plugin_path
+from ggml_npu.cli.run import run
+from ggml_npu.errors import NpuError
+
+
+@click.group(
+    commands=[run, exec_, devices, plugin_path, cache],
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+@click.version_option(package_name="ggml-npu")
+def command() -> None:
+    """Run GGUF models on Qualcomm's NPU through QNN, in an unmodified llama.cpp."""
+
+
+def main() -> None:
+    try:
+        command(prog_name="ggml-npu")
+    except NpuError as error:
+        click.echo(f"ggml-npu: {error}", err=True)
+        sys.exit(1)

@@ -1,0 +1,36 @@
+import click
+
+from ggml_npu import runtime
+from ggml_npu.cli.options import json_flag, print_json, settings
+from ggml_npu.errors import NpuError
+
+
+@click.command()
+@json_flag
+@settings("device", "soc", "qnn-dir")
+def devices(as_json: bool) -> None:
+    """List QNN's devices, and mark the one that would be used."""
+    rows = [_probe(kind) for kind in runtime.DEVICES]
+    failure, selected = None, None
+    try:
+        selected = runtime.start().name
+    except NpuError as error:
+        failure = error
+    if as_json:
+        print_json(devices=rows, selected=selected)
+    else:
+        for row in rows:
+            mark = "*" if row["name"] == selected else " "
+            state = "" if row["available"] else "unavailable: "
+            click.echo(f"{mark} {row['name']}  {state}{row['description']}")
+    if failure:
+        raise failure
+
+
+def _probe(kind: str) -> dict[str, object]:
+    name = f"QNN-{kind.upper()}"
+    try:
+        return {"name": name, "available": True, "description": runtime.start(kind).description}
+    except NpuError as error:
+        reason = str(error).removeprefix(f"{name} cannot start: ")
+        return {"name": name, "available": False, "description": reason}

@@ -1,0 +1,73 @@
+"""What the commands share: the plugin's settings as flags, and --json."""
+
+import functools
+import json
+import os
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+from ggml_npu.errors import NpuError
+from ggml_npu.hosts.bindings import check_settings
+
+Command = Callable[..., None]
+
+# Each flag sets the variable GGML_NPU_<NAME>, which the plugin alone interprets.
+_SETTINGS = {
+    "device": ("auto|htp|cpu|gpu", "The QNN device."),
+    "soc": ("NAME", "The SoC to compile for, such as SM8750."),
+    "weights": ("packed|f16", "How block-quantised weights reach the NPU."),
+    "cpu-ops": ("OP,OP", "ggml ops to leave on the CPU."),
+    "max-nodes": ("N", "The most ggml nodes in one QNN graph."),
+    "qnn-dir": ("DIR", "The folder of QNN's libraries."),
+    "cache": ("DIR", "The folder for compiled graphs."),
+    "cache-mb": ("N", "The most that the cache folder may hold."),
+    "resident-mb": ("N", "The most that compiled graphs may take in memory."),
+    "python": ("FILE", "The interpreter that runs the compiler."),
+    "timeout": ("SECONDS", "The longest that one compilation may take."),
+    "stats": ("FILE", "Write counts and times there as JSON, at exit."),
+}
+
+
+class WrongSetting(click.ClickException):
+    exit_code = 2
+
+    def show(self, file: Any = None) -> None:
+        click.echo(f"ggml-npu: {self.message}", err=True)
+
+
+def settings(*names: str) -> Callable[[Command], Command]:
+    """Adds these settings, or all of them, to a command as flags."""
+
+    def decorate(function: Command) -> Command:
+        @functools.wraps(function)
+        def apply(**arguments: Any) -> None:
+            for name in names or _SETTINGS:
+                if (value := arguments.pop(name.replace("-", "_"))) is not None:
+                    os.environ[_variable(name)] = value
+            try:
+                check_settings()
+            except NpuError as error:
+                raise WrongSetting(str(error)) from None
+            function(**arguments)
+
+        command: Command = apply
+        for name in reversed(names or _SETTINGS):
+            metavar, text = _SETTINGS[name]
+            option = click.option(f"--{name}", metavar=metavar, help=f"{text} [{_variable(name)}]")
+            command = option(command)
+        return command
+
+    return decorate
+
+
+def _variable(name: str) -> str:
+    return "GGML_NPU_" + name.upper().replace("-", "_")
+
+
+json_flag = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def print_json(**fields: object) -> None:
+    click.echo(json.dumps(fields))

@@ -1,0 +1,71 @@
+import contextlib
+import time
+from itertools import islice
+from pathlib import Path
+
+import click
+
+from ggml_npu import runtime
+from ggml_npu.cli.options import json_flag, print_json, settings
+from ggml_npu.hosts.llama import Chat
+
+
+@click.command()
+@click.argument("model", type=click.Path(path_type=Path))
+@click.option("-p", "--prompt", required=True, metavar="TEXT", help="What to ask.")
+@click.option("-n", "--tokens", default=128, type=click.IntRange(1), help="Most tokens to write.")
+@click.option("-c", "--context", default=2048, type=click.IntRange(2), help="Most tokens in all.")
+@click.option("--raw", is_flag=True, help="Continue the text, without the model's chat template.")
+@click.option("--temperature", default=0.0, type=click.FloatRange(0), help="0 is greedy.")
+@click.option("--seed", type=click.IntRange(0, 2**32 - 2), help="For a temperature above 0.")
+@json_flag
+@settings()
+def run(
+    model: Path,
+    prompt: str,
+    tokens: int,
+    context: int,
+    raw: bool,
+    temperature: float,
+    seed: int | None,
+    as_json: bool,
+) -> None:
+    """Generate text from a GGUF model on QNN."""
+    from ggml_npu.cli.progress import compile_progress  # slow to import
+
+    pieces, marks = [], []
+    with compile_progress(), contextlib.closing(Chat(model.expanduser(), context, seed)) as chat:
+        for piece in islice(chat.generate(chat.tokenize(prompt, not raw), temperature), tokens):
+            pieces.append(piece)
+            marks.append(_mark())
+            # The second token compiles the graph that the rest reuse. Holding the first until
+            # then keeps the progress bar off the text's line.
+            if not as_json and len(pieces) > 1:
+                click.echo("".join(pieces) if len(pieces) == 2 else piece, nl=False)
+
+    device, stats = runtime.start(), runtime.stats()
+    steps = len(marks) - 1  # the first token came from the prompt's pass
+    speed = steps / (marks[-1][0] - marks[0][0]) if steps > 0 else None
+    dispatches = (marks[-1][1] - marks[0][1]) / steps if steps > 0 else None
+    if as_json:
+        print_json(
+            text="".join(pieces),
+            tokens=len(pieces),
+            device=device.name,
+            dispatches_per_token=dispatches,
+            tokens_per_second=speed,
+            compiles=stats["compiles"],
+        )
+        return
+    click.echo("".join(pieces) if len(pieces) < 2 else "")
+    summary = f"{len(pieces)} tokens"
+    if speed:
+        summary += f", {dispatches:.3g} dispatches per token, {speed:.3g} tokens/s"
+    compiled = f"{stats['compiles']} graphs compiled in {stats['compile_us'] / 1e6:.1f} s"
+    click.echo(f"{device.name} ({device.description}): {summary}; {compiled}", err=True)
+
+
+def _mark() -> tuple[float, int]:
+    """The time, less that spent on compiling and loading graphs, and the dispatches so far."""
+    stats = runtime.stats()
+    return time.perf_counter() - (stats["compile_us"] + stats["load_us"]) / 1e6, stats["dispatches"]

@@ -1,0 +1,1 @@
+"""Ways to get the plugin into a ggml program."""

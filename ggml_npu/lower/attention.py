@@ -1,0 +1,63 @@
+"""Softmax and flash attention."""
+
+import numpy as np
+
+from ggml_npu.errors import Unsupported
+from ggml_npu.ir import Node, Tensor
+from ggml_npu.lower.elementwise import repeat_for
+from ggml_npu.lower.product import grouped, ungrouped
+from ggml_npu.lower.table import lowers
+from ggml_npu.passes.dataflow import Dataflow
+from ggml_npu.qnn.graph import Value
+
+# HTP's softmax goes wrong on infinities. This leaves room in fp16 to add a score.
+MASKED = -30000.0
+
+
+def _mask(g: Dataflow, mask: Tensor, scores: Value, max_bias: float) -> Value:
+    """A finite mask that broadcasts over [batch, heads, tokens, cells], with ALiBi's slopes."""
+    _, heads, tokens, _ = scores.shape
+    x = repeat_for(g, g.slice(g.read(mask), 2, 0, tokens), scores)
+    if max_bias > 0:
+        power = 1 << (heads.bit_length() - 1)
+        h = np.arange(heads)
+        slopes = 2 ** (-max_bias / power * np.where(h < power, h + 1, h - power + 0.5))
+        x = g.mul(x, g.constant(slopes.reshape(1, -1, 1, 1)))
+    return g.maximum(x, MASKED)
+
+
+def _softmax(g: Dataflow, scores: Value, sinks: Tensor | None) -> Value:
+    """A sink is one more score for each head, which takes its share and is then dropped."""
+    if not sinks:
+        return g.softmax(scores)
+    column = g.tile(g.reshape(g.read(sinks), (1, -1, 1, 1)), (*scores.shape[:3], 1))
+    return g.slice(g.softmax(g.concat([scores, column], 3)), 3, 0, scores.shape[3])
+
+
+@lowers("SOFT_MAX", sources=3, params="ff")
+def soft_max(g: Dataflow, node: Node, scale: float, max_bias: float) -> Value:
+    scores = g.mul(g.read(node.src(0)), scale)
+    if mask := node.sources[1]:
+        scores = g.add(scores, _mask(g, mask, scores, max_bias))
+    else:
+        scores = g.maximum(scores, 2 * MASKED)
+    return _softmax(g, scores, node.sources[2])
+
+
+# The last two parameters are hints: on precision, and on how many cells the mask leaves.
+@lowers("FLASH_ATTN_EXT", sources=5, params="fff__")
+def flash_attention(g: Dataflow, node: Node, scale: float, max_bias: float, cap: float) -> Value:
+    q, k, v = (g.read(node.src(i)) for i in range(3))
+    if k.shape[:2] != v.shape[:2]:
+        raise Unsupported.not_written("attention with other heads for values than for keys")
+    q = g.mul(q, scale / cap if cap else scale)
+    scores = g.matmul(grouped(g, q, k.shape[:2]), k, transpose_b=True)
+    scores = ungrouped(g, scores, (*q.shape[:3], k.shape[2]))
+    if cap:
+        scores = g.mul(g.op("Tanh", [scores]), cap)
+    mask = node.sources[3] and _mask(g, node.src(3), scores, max_bias)
+    weights = _softmax(g, g.add(scores, mask) if mask else scores, node.sources[4])
+    out = ungrouped(g, g.matmul(grouped(g, weights, v.shape[:2]), v), (*q.shape[:3], v.shape[3]))
+    if mask:  # a token that may see nothing gets zeros
+        out = g.mul(out, g.minimum(g.sub(g.reduce("ReduceMax", mask), MASKED), 1.0))
+    return g.permute(out, (0, 2, 1, 3))

@@ -1,0 +1,68 @@
+"""Rotary position embeddings. The host works out the angles, which are too large for fp16."""
+
+import math
+
+import numpy as np
+
+from ggml_npu.errors import Unsupported
+from ggml_npu.ir import Node
+from ggml_npu.lower.table import lowers
+from ggml_npu.passes.dataflow import Dataflow
+from ggml_npu.qnn.graph import Array, Value
+from ggml_npu.wire import ROTATION
+
+_ADJACENT, _HALVES = 0, 2  # which two channels turn together: ggml's NORMAL and NEOX
+
+
+def _yarn_ramp(dims: int, context: int, base: float, betas: Array, exact: int) -> Array:
+    """For each pair, from 1 where its frequency is kept to 0 where it is scaled."""
+    with np.errstate(divide="ignore"):
+        low, high = dims * np.log(context / (betas * 2 * math.pi)) / (2 * math.log(base))
+    if not exact:
+        low, high = np.floor(low), np.ceil(high)
+    low, high = max(0, low), min(dims - 1, high)
+    return np.asarray(1 - np.clip((np.arange(dims // 2) - low) / max(0.001, high - low), 0, 1))
+
+
+@lowers("ROPE", sources=3, params="_iiiiffffffiiiii")
+def rope(
+    g: Dataflow, node: Node, dims: int, mode: int, exact: int, context: int, *rest: float
+) -> Value:
+    base, scale, extrapolation, magnitude, *betas = rest[:6]
+    start = int(rest[10])
+    if mode not in (_ADJACENT, _HALVES):
+        raise Unsupported.not_written("multi-section RoPE")
+
+    pairs = np.zeros(dims // 2, ROTATION)
+    # ggml rounds this ratio to float32, and large positions show the difference.
+    ratio = float(np.float32(base ** float(np.float32(-2 / dims))))
+    frequency = scale * ratio ** np.arange(dims // 2)
+    if extrapolation:
+        kept = extrapolation * _yarn_ramp(dims, context, base, np.array(betas), exact)
+        frequency *= 1 - kept + kept / scale
+        magnitude *= 1 - 0.1 * math.log(scale)
+    pairs["frequency"], pairs["magnitude"] = frequency, magnitude
+    pairs["factor"] = np.arange(dims // 2)
+
+    # Each channel gets its own angle, negative for the first of a pair, so that one formula
+    # serves both: x * cos + partner * sin.
+    backward = pairs.copy()
+    backward["frequency"] *= -1
+    table = np.stack([backward, pairs], axis=1 if mode == _ADJACENT else 0).ravel()
+    factors = node.sources[2] and g.on_host(node.src(2))
+    angles = g.ports.rotary(g.on_host(node.src(1)), factors, node.shape[1], table)
+    cos, sin = g.slice(angles, 0, 0, 1), g.slice(angles, 0, 1, 2)
+
+    x = g.read(node.src(0))
+    turning = g.slice(x, 3, start, start + dims)
+    turned = g.add(g.mul(turning, cos), g.mul(_partners(g, turning, mode), sin))
+    before = [g.slice(x, 3, 0, start)] if start else []
+    after = [g.slice(x, 3, start + dims, x.shape[3])] if start + dims < x.shape[3] else []
+    return g.concat([*before, turned, *after], 3)
+
+
+def _partners(g: Dataflow, x: Value, mode: int) -> Value:
+    dims = x.shape[3]
+    if mode == _HALVES:
+        return g.concat([g.slice(x, 3, dims // 2, dims), g.slice(x, 3, 0, dims // 2)], 3)
+    return g.gather(x, g.constant(np.arange(dims) ^ 1, np.int32), 3)

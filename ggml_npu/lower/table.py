@@ -1,0 +1,52 @@
+"""The op table."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TypeVar
+
+from ggml_npu.errors import Unsupported
+from ggml_npu.ir import Node
+from ggml_npu.passes.dataflow import Dataflow
+from ggml_npu.qnn.graph import Value
+
+Function = Callable[..., Value | None]
+_F = TypeVar("_F", bound=Function)
+
+
+@dataclass(frozen=True)
+class Lowering:
+    function: Function
+    sources: int
+    params: struct.Struct
+
+
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*ops: str, sources: int = 1, params: str = "") -> Callable[[_F], _F]:
+    """Registers `function(g, node, *params)`, which returns the node's value or writes it itself.
+
+    `params` has a letter for each of the op's parameters: `i` for an integer, `f` for a float, and
+    `_` for one that cannot change the result. A node with more sources or parameters is refused.
+    """
+
+    def register(function: _F) -> _F:
+        layout = struct.Struct("<" + params.replace("_", "4x"))
+        LOWERINGS.update(dict.fromkeys(ops, Lowering(function, sources, layout)))
+        return function
+
+    return register
+
+
+def lower(g: Dataflow, node: Node) -> None:
+    lowering = LOWERINGS.get(node.op)
+    if lowering is None:
+        raise Unsupported.not_written(node.op)
+    if any(node.sources[lowering.sources :]):
+        raise Unsupported.not_written(f"{node.op} with more than {lowering.sources} sources")
+    if any(node.params[lowering.params.size :]):
+        raise Unsupported.not_written(f"{node.op} with a parameter of unknown meaning")
+    value = lowering.function(g, node, *lowering.params.unpack_from(node.params))
+    if value is not None:
+        g.write(node, value)

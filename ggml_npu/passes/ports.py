@@ -1,0 +1,122 @@
+"""The edge of a graph: how ggml's memory becomes QNN inputs, and QNN outputs become memory."""
+
+from collections.abc import Hashable
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from ggml_npu.errors import Unsupported
+from ggml_npu.ir import Tensor, Type, block_of
+from ggml_npu.passes.layout import Layout, extract, from_memory_order
+from ggml_npu.qnn.builder import Builder
+from ggml_npu.qnn.graph import Array, DType, Value
+from ggml_npu.wire import Port, PortKind
+
+_NATIVE = {Type.F32: np.float32, Type.F16: np.float16, Type.I32: np.int32}
+_NO_FLOAT_FORM = {Type.I8, Type.I16, Type.I64, Type.F64, Type.Q8_1, Type.Q8_K}
+_MOST_BYTES = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """`count` stretches of `width` rows, `period` apart from `first`, out of `limit` rows."""
+
+    limit: int
+    first: int
+    period: int
+    width: int
+    count: int
+
+    @staticmethod
+    def whole(rows: int) -> "Window":
+        return Window(rows, 0, rows, rows, 1)
+
+    @property
+    def rows(self) -> int:
+        return self.count * self.width
+
+
+def stored_type(tensor: Tensor) -> DType:
+    """The type of a tensor's port. C converts the types that QNN lacks to and from float32."""
+    if tensor.type in _NO_FLOAT_FORM:
+        raise Unsupported.not_written(f"{tensor.type.name} values")
+    dtype = np.dtype(_NATIVE.get(tensor.type, np.float32))
+    if tensor.size * dtype.itemsize > _MOST_BYTES:
+        raise Unsupported.hardware("a tensor of 4 GB or more")
+    return dtype
+
+
+def working_type(g: Builder, tensor: Tensor) -> DType:
+    stored = stored_type(tensor)
+    return g.target.compute_type if stored.kind == "f" else stored
+
+
+class Ports:
+    def __init__(self, g: Builder) -> None:
+        self._g = g
+        self._inputs: dict[Hashable, Port] = {}
+        self.outputs: list[Port] = []
+
+    def inputs(self) -> dict[Value, Port]:
+        return {port.value: port for port in self._inputs.values()}
+
+    def read(self, tensor: Tensor) -> Value:
+        """What memory holds before the graph runs."""
+        g, layout, dtype = self._g, Layout.of(tensor), stored_type(tensor)
+        converts = tensor.type not in _NATIVE
+        if not converts and not layout.is_dense and (cover := self._cover(tensor, layout)):
+            start, value = cover
+            return extract(g, g.cast(value, working_type(g, tensor)), start, layout)
+        # A dense view is read where it lies. C gathers any other, keeping the order of memory.
+        order = layout.order
+        if converts and order[3] != 3:
+            order = [0, 1, 2, 3]
+        value = g.input([tensor.shape[axis] for axis in order], dtype)
+        port = Port(value, PortKind.VIEW, tensor, tensor.shape, order, converts=converts)
+        value = g.cast(self._add((tensor.root, tensor.type, layout), port), working_type(g, tensor))
+        return from_memory_order(g, value, layout) if order == layout.order else value
+
+    def _cover(self, tensor: Tensor, layout: Layout) -> tuple[int, Value] | None:
+        """A stretch of a KV cache or the like, for the device to slice in place of a host copy."""
+        if not (tensor.root.persistent and self._g.target.slices_in_place):
+            return None
+        (count, stride), size = layout.runs[0], block_of(tensor.type)[1]
+        start = layout.offset // stride * stride if stride else 0
+        box = layout.box_in(start, count * stride)
+        if not box or (start + count * stride) * size > min(tensor.root.extent, _MOST_BYTES):
+            return None
+        value = self._g.input(box[0], stored_type(tensor))
+        port = Port(value, PortKind.RANGE, tensor.root, (1, 1, 1, value.size), args=[start * size])
+        return start, self._add((tensor.root, tensor.type, start, value.shape), port)
+
+    def indices(self, tensor: Tensor, window: Window) -> Value:
+        """Row numbers within a window. A row outside it gets the number after its last."""
+        if tensor.type not in (Type.I32, Type.I64):
+            raise Unsupported.not_written(f"{tensor.type.name} indices")
+        value = self._g.input(tensor.shape, np.int32)
+        port = Port(value, PortKind.INDEX, tensor, tensor.shape, args=astuple(window))
+        return self._add((tensor.root, Layout.of(tensor), window), port)
+
+    def rotary(self, positions: Tensor, factors: Tensor | None, tokens: int, table: Array) -> Value:
+        """Cosines, then sines: [2, tokens, 1, rotations]. `table` holds `wire.ROTATION`s."""
+        value = self._g.input((2, tokens, 1, len(table)), np.float32)
+        shape = (1, 2, tokens, len(table))
+        port = Port(value, PortKind.ROTARY, positions, shape, other=factors, table=table.tobytes())
+        key = (positions, factors, tokens, port.table)
+        return self._g.cast(self._add(key, port), self._g.target.compute_type)
+
+    def zero(self, dtype: DType) -> Value:
+        port = Port(self._g.input([1], dtype), PortKind.BLANK, None, (1, 1, 1, 1))
+        return self._add(dtype, port)
+
+    def write(self, tensor: Tensor, value: Value, indices: Tensor | None) -> None:
+        """Outputs are committed in the order of these calls."""
+        kind = PortKind.ROWS if indices else PortKind.VIEW
+        result = self._g.output(value, stored_type(tensor))
+        converts = tensor.type not in _NATIVE
+        self.outputs.append(
+            Port(result, kind, tensor, value.shape, other=indices, converts=converts)
+        )
+
+    def _add(self, key: Hashable, port: Port) -> Value:
+        return self._inputs.setdefault(key, port).value

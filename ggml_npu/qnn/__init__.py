@@ -1,0 +1,1 @@
+"""Building, validating and compiling QNN graphs. Nothing here knows ggml."""

@@ -1,0 +1,144 @@
+"""The part of QNN's C interface that compiling needs, for 64-bit little-endian machines.
+
+Fields that we never set are padding. The tests check the layouts against the real libraries.
+"""
+
+import ctypes as c
+from ctypes import POINTER, c_char_p, c_float, c_int32, c_uint8, c_uint32, c_uint64, c_void_p
+
+DATA_TYPES = {
+    "int8": 0x008,
+    "int16": 0x016,
+    "int32": 0x032,
+    "int64": 0x064,
+    "uint8": 0x108,
+    "uint16": 0x116,
+    "uint32": 0x132,
+    "uint64": 0x164,
+    "float16": 0x216,
+    "float32": 0x232,
+    "float64": 0x264,
+    "bool": 0x508,
+}
+FIXED_POINT = 0x300  # added to an integer type
+TENSOR_INPUT, TENSOR_OUTPUT, TENSOR_INTERNAL, TENSOR_STATIC = 0, 1, 3, 4
+UNDEFINED = 0x7FFFFFFF
+ENCODING_DEFINED = 1
+ENCODING_FLOAT_BLOCK = 11
+PARAM_SCALAR, PARAM_TENSOR = 0, 1
+LOG_ERROR = 1
+HTP_GRAPH_OPTIMIZATION, HTP_GRAPH_PRECISION, HTP_GRAPH_VTCM_MB = 1, 2, 3
+HTP_OPTIMIZATION_LEVEL = 3
+PRECISION_FLOAT16 = 1
+
+
+class Quantization(c.Structure):
+    _fields_ = (
+        ("definition", c_uint32),
+        ("encoding", c_uint32),
+        ("bits", c_uint32),
+        ("block_shape", POINTER(c_uint32)),
+        ("scale_offset_pairs", c_void_p),
+        ("_rest", c_uint64),
+    )
+
+
+class Tensor(c.Structure):
+    _fields_ = (
+        ("version", c_uint64),
+        ("id", c_uint32),
+        ("name", c_char_p),
+        ("role", c_uint32),
+        ("data_format", c_uint32),
+        ("data_type", c_uint32),
+        ("quantization", Quantization),
+        ("rank", c_uint32),
+        ("dimensions", POINTER(c_uint32)),
+        ("memory_type", c_uint32),
+        ("data", c_void_p),
+        ("data_size", c_uint32),
+        ("_rest", c_uint64 * 3),
+    )
+
+
+class Scalar(c.Structure):
+    _fields_ = (("data_type", c_uint32), ("bits", c_uint64))
+
+
+class ParamValue(c.Union):
+    _fields_ = (("scalar", Scalar), ("tensor", Tensor))
+
+
+class Param(c.Structure):
+    _fields_ = (("kind", c_uint32), ("name", c_char_p), ("value", ParamValue))
+
+
+class OpConfig(c.Structure):
+    _fields_ = (
+        ("version", c_uint32),
+        ("name", c_char_p),
+        ("package", c_char_p),
+        ("type", c_char_p),
+        ("param_count", c_uint32),
+        ("params", POINTER(Param)),
+        ("input_count", c_uint32),
+        ("inputs", POINTER(Tensor)),
+        ("output_count", c_uint32),
+        ("outputs", POINTER(Tensor)),
+    )
+
+
+class Config(c.Structure):
+    """A device, context or graph option. Option 0 points at a backend's own structure."""
+
+    _fields_ = (("option", c_uint32), ("custom", c_void_p), ("_rest", c_uint64 * 6))
+
+
+class HtpDeviceOption(c.Structure):
+    """Option 0 names the SoC. Its field moved from offset 4 to offset 8, so both are written."""
+
+    _fields_ = (
+        ("option", c_uint32),
+        ("soc_before_2_47", c_uint32),
+        ("soc", c_uint32),
+        ("_rest", c_uint32 * 13),
+    )
+
+
+class HtpGraphOption(c.Structure):
+    _fields_ = (
+        ("option", c_uint64),
+        ("value", c_uint32),
+        ("level", c_float),
+        ("_rest", c_uint8 * 64),
+    )
+
+
+class Provider(c.Structure):
+    _fields_ = (
+        ("backend_id", c_uint32),
+        ("name", c_char_p),
+        ("versions", c_uint32 * 6),
+        ("functions", c_void_p * 64),
+    )
+
+
+LogCallback = c.CFUNCTYPE(None, c_void_p, c_int32, c_uint64, c_void_p)
+_OUT = POINTER(c_void_p)
+
+# Name: slot in the provider's table, then the argument types. Each returns a 64-bit status.
+FUNCTIONS: dict[str, tuple[int, tuple[type, ...]]] = {
+    "backendCreate": (1, (c_void_p, c_void_p, _OUT)),
+    "backendGetBuildId": (4, (POINTER(c_char_p),)),
+    "backendValidateOpConfig": (7, (c_void_p, OpConfig)),
+    "contextCreate": (9, (c_void_p, c_void_p, c_void_p, _OUT)),
+    "contextGetBinarySize": (11, (c_void_p, POINTER(c_uint64))),
+    "contextGetBinary": (12, (c_void_p, c_void_p, c_uint64, POINTER(c_uint64))),
+    "contextFree": (14, (c_void_p, c_void_p)),
+    "graphCreate": (15, (c_void_p, c_char_p, c_void_p, _OUT)),
+    "graphAddNode": (18, (c_void_p, OpConfig)),
+    "graphFinalize": (19, (c_void_p, c_void_p, c_void_p)),
+    "tensorCreateGraphTensor": (24, (c_void_p, POINTER(Tensor))),
+    "logCreate": (25, (LogCallback, c_int32, _OUT)),
+    "deviceCreate": (40, (c_void_p, c_void_p, _OUT)),
+}

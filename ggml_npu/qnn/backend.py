@@ -1,0 +1,125 @@
+"""One of Qualcomm's backend libraries, used to validate ops and to compile graphs."""
+
+import ctypes as c
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ggml_npu.errors import NpuError, Unsupported
+from ggml_npu.qnn import abi
+from ggml_npu.qnn.graph import Array, Graph, Op, Value
+from ggml_npu.qnn.marshal import Marshal
+from ggml_npu.qnn.target import Target
+
+GRAPH_NAME = "graph"
+OPTIMIZATION_LEVEL = 3
+_HARMLESS = "unexpected GraphHtpSettings option"  # QAIRT 2.51 logs this for every graph
+
+
+@dataclass(frozen=True)
+class Compiled:
+    binary: Array  # a QNN context binary
+    tensor_ids: dict[Value, int]  # of the graph's inputs and outputs
+
+
+class _Options:
+    """The null-terminated list in which QNN takes a backend's own options."""
+
+    def __init__(self, options: Sequence[c.Structure]) -> None:
+        self._options = options
+        self._configs = [abi.Config(0, c.addressof(option)) for option in options]
+        addresses = [c.addressof(config) for config in self._configs]
+        self._as_parameter_ = (c.c_void_p * (len(options) + 1))(*addresses) if options else None
+
+
+class Backend:
+    """Lives as long as its process."""
+
+    def __init__(self, library: Path, target: Target) -> None:
+        self.target = target
+        self._functions = _load_functions(library)
+        self._errors: list[str] = []
+        self._log_callback = abi.LogCallback(self._log)
+        log = self._create("logCreate", self._log_callback, abi.LOG_ERROR)
+        self._backend = self._create("backendCreate", log, None)
+        self._device = c.c_void_p()
+        if target.is_htp:
+            soc = abi.HtpDeviceOption(0, target.soc, target.soc)
+            self._device = self._create("deviceCreate", log, _Options([soc]))
+
+    def validate(self, op: Op) -> None:
+        """Raises `Unsupported`, with QNN's reason, unless the backend takes this op."""
+        marshal = Marshal(Graph((), (), (op,)))
+        try:
+            self._call("backendValidateOpConfig", self._backend, marshal.op(op, 0))
+        except NpuError as error:
+            operands = ", ".join(f"{v.dtype}{list(v.shape)}" for v in op.inputs)
+            raise Unsupported.hardware(f"{op.type} of {operands}: {error}") from None
+
+    def compile(self, graph: Graph) -> Compiled:
+        context = self._create("contextCreate", self._backend, self._device, None)
+        try:
+            handle = self._create("graphCreate", context, GRAPH_NAME.encode(), self._options())
+            marshal = Marshal(graph, lambda t: self._call("tensorCreateGraphTensor", handle, t))
+            ids = {value: marshal.tensor(value).id for value in graph.inputs + graph.outputs}
+            for index, op in enumerate(graph.ops):
+                self._call("graphAddNode", handle, marshal.op(op, index))
+            self._call("graphFinalize", handle, None, None)
+            return Compiled(self._binary(context), ids)
+        finally:
+            self._functions["contextFree"](context, None)
+
+    def _options(self) -> _Options:
+        if not self.target.is_htp:
+            return _Options([])
+        level = (abi.HTP_GRAPH_OPTIMIZATION, abi.HTP_OPTIMIZATION_LEVEL, OPTIMIZATION_LEVEL)
+        return _Options(
+            [
+                abi.HtpGraphOption(*level),
+                abi.HtpGraphOption(abi.HTP_GRAPH_PRECISION, abi.PRECISION_FLOAT16),
+                abi.HtpGraphOption(abi.HTP_GRAPH_VTCM_MB, self.target.vtcm_mb),
+            ]
+        )
+
+    def _binary(self, context: c.c_void_p) -> Array:
+        size = c.c_uint64()
+        self._call("contextGetBinarySize", context, size)
+        binary = np.zeros(size.value, np.uint8)
+        self._call("contextGetBinary", context, binary.ctypes.data, binary.size, size)
+        return binary[: size.value]
+
+    def _create(self, name: str, *arguments: object) -> c.c_void_p:
+        handle = c.c_void_p()
+        self._call(name, *arguments, handle)
+        return handle
+
+    def _call(self, name: str, *arguments: object) -> None:
+        self._errors.clear()
+        if status := self._functions[name](*arguments) & 0xFFFF:
+            reason = f" ({'; '.join(self._errors[:2])})" if self._errors else ""
+            raise NpuError(f"QNN's {name} failed with error {status}{reason}")
+
+    def _log(self, template: int, _level: int, _time: int, arguments: int) -> None:
+        text = c.create_string_buffer(512)
+        c.CDLL(None).vsnprintf(text, len(text), c.c_void_p(template), c.c_void_p(arguments))
+        message = " ".join(text.value.decode(errors="replace").replace("<E>", "").split())
+        if _HARMLESS not in message:
+            self._errors.append(message)
+
+
+def _load_functions(library: Path) -> dict[str, Any]:
+    providers, count = c.POINTER(c.POINTER(abi.Provider))(), c.c_uint32()
+    try:
+        failed = c.CDLL(str(library)).QnnInterface_getProviders(c.byref(providers), c.byref(count))
+    except (OSError, AttributeError) as error:
+        raise NpuError(f"cannot load QNN: {error}") from None
+    if failed or not count.value:
+        raise NpuError(f"{library} offers no QNN interface")
+    table = providers[0].contents.functions
+    return {
+        name: c.CFUNCTYPE(c.c_uint64, *arguments)(table[slot])
+        for name, (slot, arguments) in abi.FUNCTIONS.items()
+    }

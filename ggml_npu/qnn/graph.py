@@ -1,0 +1,74 @@
+"""A QNN graph as plain data."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Shape = tuple[int, ...]
+Array = NDArray[Any]
+DType = np.dtype[Any]
+Param = np.generic | Array
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The last axis holds codes in blocks. A code stands for `(code + offset) * scale`."""
+
+    bits: int
+    size: int
+    load_pairs: Callable[[], Array]  # float32 [..., blocks, 2]: scale, then offset
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor. A static one has `load`, which runs only when a graph is really compiled."""
+
+    shape: Shape
+    dtype: DType
+    load: Callable[[], Array] | None = None
+    blocks: Blocks | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def is_static(self) -> bool:
+        return self.load is not None
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    type: str
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    params: Mapping[str, Param]
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    ops: tuple[Op, ...]
+
+    @staticmethod
+    def reaching(outputs: Sequence[Value], ops: Sequence[Op]) -> "Graph":
+        """The graph of those `ops` that `outputs` depend on."""
+        needed = set(outputs)
+        kept: list[Op] = []
+        for op in reversed(ops):
+            if not needed.isdisjoint(op.outputs):
+                kept.append(op)
+                needed.update(op.inputs)
+        kept.reverse()
+        made = {value for op in kept for value in op.outputs}
+        inputs = {v: None for op in kept for v in op.inputs if v not in made and not v.is_static}
+        return Graph(tuple(inputs), tuple(outputs), tuple(kept))

@@ -1,0 +1,99 @@
+"""Turns values and ops into QNN's structures, and keeps alive the memory that they point at."""
+
+import ctypes as c
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from ggml_npu.qnn import abi
+from ggml_npu.qnn.graph import Array, Graph, Op, Param, Value
+
+_T = TypeVar("_T")
+
+
+class Marshal:
+    """With no `create`, makes structures for the validator, which gets no real data."""
+
+    def __init__(self, graph: Graph, create: Callable[[abi.Tensor], None] | None = None) -> None:
+        self._roles = dict.fromkeys(graph.inputs, abi.TENSOR_INPUT)
+        self._roles.update(dict.fromkeys(graph.outputs, abi.TENSOR_OUTPUT))
+        self._create = create
+        self._tensors: dict[Value, abi.Tensor] = {}
+        self._alive: list[object] = []
+
+    def tensor(self, value: Value) -> abi.Tensor:
+        if value not in self._tensors:
+            tensor = self._describe(value, f"t{len(self._tensors)}")
+            if self._create:
+                self._create(tensor)
+            self._tensors[value] = tensor
+        return self._tensors[value]
+
+    def op(self, op: Op, index: int) -> abi.OpConfig:
+        params = [self._param(name, value) for name, value in op.params.items()]
+        inputs = [self.tensor(value) for value in op.inputs]
+        outputs = [self.tensor(value) for value in op.outputs]
+        return abi.OpConfig(
+            version=1,
+            name=f"{op.type}_{index}".encode(),
+            package=b"qti.aisw",
+            type=op.type.encode(),
+            param_count=len(params),
+            params=self._array(abi.Param, params) if params else None,
+            input_count=len(inputs),
+            inputs=self._array(abi.Tensor, inputs),
+            output_count=len(outputs),
+            outputs=self._array(abi.Tensor, outputs),
+        )
+
+    def _describe(self, value: Value, name: str) -> abi.Tensor:
+        tensor = abi.Tensor(
+            version=2,
+            name=self._keep(name.encode()),
+            role=self._roles.get(value, abi.TENSOR_INTERNAL),
+            data_type=abi.DATA_TYPES[value.dtype.name],
+            quantization=abi.Quantization(abi.UNDEFINED, abi.UNDEFINED),
+            rank=len(value.shape),
+            dimensions=self._array(c.c_uint32, value.shape),
+        )
+        if value.load:
+            # The validator reads small tensors such as axes and permutations.
+            real = self._create or value.size <= 64
+            data = value.load() if real else np.zeros(value.shape, value.dtype)
+            tensor.role = abi.TENSOR_STATIC
+            tensor.data = self._address(np.ascontiguousarray(data, value.dtype))
+            tensor.data_size = value.nbytes
+        if blocks := value.blocks:
+            count = value.size // blocks.size
+            pairs = blocks.load_pairs() if self._create else np.ones((count, 2))
+            tensor.data_type += abi.FIXED_POINT
+            tensor.quantization = abi.Quantization(
+                definition=abi.ENCODING_DEFINED,
+                encoding=abi.ENCODING_FLOAT_BLOCK,
+                bits=blocks.bits,
+                block_shape=self._array(c.c_uint32, [1] * (len(value.shape) - 1) + [blocks.size]),
+                # A fresh copy: some QNN builds negate the offsets in place.
+                scale_offset_pairs=self._address(np.array(pairs, np.float32, order="C")),
+            )
+        return tensor
+
+    def _param(self, name: str, value: Param) -> abi.Param:
+        param = abi.Param(name=self._keep(name.encode()))
+        if isinstance(value, np.ndarray):
+            param.kind = abi.PARAM_TENSOR
+            param.value.tensor = self.tensor(Value(value.shape, value.dtype, lambda: value))
+        else:
+            bits = int.from_bytes(value.tobytes(), "little")
+            param.value.scalar = abi.Scalar(abi.DATA_TYPES[value.dtype.name], bits)
+        return param
+
+    def _array(self, element: Any, items: Sequence[Any]) -> Any:
+        return self._keep((element * len(items))(*items))
+
+    def _address(self, array: Array) -> int:
+        return self._keep(array).ctypes.data
+
+    def _keep(self, item: _T) -> _T:
+        self._alive.append(item)
+        return item

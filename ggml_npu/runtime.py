@@ -1,0 +1,113 @@
+"""libggml-npu.so through ctypes. native/npu.h is the other side."""
+
+import contextlib
+import ctypes as c
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+
+from ggml_npu.errors import NpuError
+
+DEVICES = ("htp", "cpu", "gpu")
+_QNN_VARIABLES = ("GGML_NPU_QNN_DIR", "QAIRT_SDK_ROOT", "QNN_SDK_ROOT")
+_COUNTERS = (
+    *("splits", "dispatches", "compiles", "loads", "compiler_starts", "registrations"),
+    *("bytes_copied", "host_us", "execute_us", "compile_us", "load_us"),
+)
+_Progress = c.CFUNCTYPE(c.c_bool, c.c_char_p, c.c_double)
+_ErrorHandler = c.CFUNCTYPE(None, c.c_char_p)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+
+
+def native_file(name: str) -> Path:
+    if (path := Path(__file__).with_name(name)).exists():
+        return path
+    # An editable install keeps built files apart from the sources.
+    for folder in sys.path:
+        if (path := Path(folder, "ggml_npu", name).absolute()).exists():
+            return path
+    raise NpuError(f"{name} is missing from the package. Install ggml-npu again with pip.")
+
+
+def plugin_path() -> Path:
+    """The library that a ggml program loads, for instance through GGML_BACKEND_PATH."""
+    return native_file("libggml-npu.so")
+
+
+@cache
+def library() -> c.CDLL:
+    loaded = c.CDLL(str(plugin_path()))
+    for name in ("npu_configure", "npu_cache_folder", "npu_start"):
+        getattr(loaded, name).restype = c.c_char_p
+    return loaded
+
+
+def check(status: bytes | None) -> None:
+    if status is not None:
+        raise NpuError(os.fsdecode(status))
+
+
+def configure() -> None:
+    """Checks the settings, after pointing the plugin at this Python and the QNN that it has."""
+    if not os.environ.get("GGML_NPU_PYTHON") and sys.executable:
+        os.environ["GGML_NPU_PYTHON"] = sys.executable
+    spec = find_spec("onnxruntime_qnn")
+    if spec and spec.origin and not any(map(os.environ.get, _QNN_VARIABLES)):
+        folder = Path(spec.origin).parent
+        if folder.parent != plugin_path().parent.parent:  # the plugin looks beside itself
+            os.environ["GGML_NPU_QNN_DIR"] = str(folder)
+    check(library().npu_configure())
+
+
+def cache_folder() -> Path:
+    configure()
+    if not (folder := library().npu_cache_folder()):
+        raise NpuError("this user has no home folder. Set GGML_NPU_CACHE.")
+    return Path(os.fsdecode(folder))
+
+
+def start(device: str | None = None) -> Device:
+    """Starts one of `DEVICES`, or else the one that the settings choose."""
+    configure()
+    name, description = c.c_char_p(), c.c_char_p()
+    check(library().npu_start(device and device.encode(), c.byref(name), c.byref(description)))
+    return Device(os.fsdecode(name.value or b""), os.fsdecode(description.value or b""))
+
+
+def stats() -> dict[str, int]:
+    """What the plugin has done in this process, under the keys of GGML_NPU_STATS."""
+    counters = (c.c_uint64 * len(_COUNTERS))()
+    library().npu_get_stats(counters)
+    return dict(zip(_COUNTERS, counters, strict=True))
+
+
+@contextlib.contextmanager
+def watch_compiler(callback: Callable[[str | None, float], bool]) -> Iterator[None]:
+    """`callback(stage, seconds)` returns whether to cancel. A compilation ends with no stage."""
+    hook = _Progress(lambda stage, seconds: callback(stage and stage.decode(), seconds))
+    library().npu_set_progress(hook)
+    try:
+        yield
+    finally:
+        library().npu_set_progress(None)
+
+
+@contextlib.contextmanager
+def collect_errors() -> Iterator[list[str]]:
+    """Gathers the failures inside ggml's calls, which otherwise go to stderr."""
+    errors: list[str] = []
+    hook = _ErrorHandler(lambda message: errors.append(os.fsdecode(message)))
+    library().npu_set_error_handler(hook)
+    try:
+        yield errors
+    finally:
+        library().npu_set_error_handler(None)

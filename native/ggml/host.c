@@ -1,0 +1,91 @@
+#include "host.h"
+
+#include <stdio.h>
+#include <string.h>
+
+#include "../platform.h"
+
+#define SUPPORTED "ggml-npu needs ggml 0.10 or later with backend API 2 or 3, as a shared library"
+
+ggml_host host;
+
+static npu_status find_functions(void *library, ggml_host *found) {
+    const struct {
+        const char *name;
+        void *function;
+    } wanted[] = {
+        {"ggml_version", &found->version},
+        {"ggml_op_desc", &found->op_name},
+        {"ggml_op_name", &found->op_family},
+        {"ggml_get_type_traits", &found->type_traits},
+        {"ggml_nbytes", &found->nbytes},
+        {"ggml_tensor_overhead", &found->tensor_overhead},
+        {"ggml_backend_reg_count", &found->registry_count},
+        {"ggml_backend_reg_get", &found->registry_get},
+        {"ggml_backend_buffer_init", &found->buffer_init},
+        {"ggml_backend_buffer_is_host", &found->buffer_is_host},
+    };
+    for (size_t i = 0; i < NPU_COUNT(wanted); i++)
+        if (!os_library_function(library, wanted[i].name, wanted[i].function))
+            return npu_fail("this program does not export %s. " SUPPORTED ".", wanted[i].name);
+    return NPU_OK;
+}
+
+npu_status host_attach(const void *caller) {
+    ggml_host found = {0};
+    NPU_TRY(find_functions(os_library_at(caller), &found));
+    const char *version = found.version();
+    if (host.api_version && host.version != found.version)
+        return npu_fail("the plugin already serves another ggml (%s) in this process. Use one "
+                        "process for each.", host.version());
+
+    // The tables changed at 0.10 while the API version did not.
+    int major = 0, minor = 0;
+    if (sscanf(version, "%d.%d", &major, &minor) != 2 || (major == 0 && minor < 10))
+        return npu_fail("this program has ggml %s. " SUPPORTED ". Update the program.", version);
+    if (!found.registry_count())
+        return npu_fail("ggml has no backend yet, so its API is unknown. Call ggml_backend_load_all "
+                        "before loading the plugin.");
+    found.api_version = found.registry_get(0)->api_version;
+    if (found.api_version != 2 && found.api_version != 3)
+        return npu_fail("this program has ggml %s with backend API %d. " SUPPORTED ". Update ggml-npu.",
+                        version, found.api_version);
+    if (found.tensor_overhead() != GGML_TENSOR_OVERHEAD)
+        return npu_fail("this program's ggml %s has a tensor layout of its own. Build it with "
+                        "ggml's default limits.", version);
+    host = found;
+    return NPU_OK;
+}
+
+const ggml_buffer_fields *host_buffer_fields(const ggml_buffer *buffer) {
+    size_t table = host.api_version == 2 ? sizeof(ggml_buffer_table_2) : sizeof(ggml_buffer_table_3);
+    return (const ggml_buffer_fields *)((const char *)buffer + table);
+}
+
+// Op numbers differ between hosts, so views are known by name.
+static bool is_view(int op) {
+    static const char *const VIEWS[] = {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"};
+    static enum { UNKNOWN, VIEW, WORK } kinds[256];
+    if (op < 0 || (size_t)op >= NPU_COUNT(kinds)) return false;
+    if (kinds[op] == UNKNOWN) {
+        kinds[op] = WORK;
+        for (size_t i = 0; i < NPU_COUNT(VIEWS); i++)
+            if (!strcmp(host.op_family(op), VIEWS[i])) kinds[op] = VIEW;
+    }
+    return kinds[op] == VIEW;
+}
+
+bool host_computes(const ggml_tensor *tensor) {
+    return !is_view(tensor->op) && tensor->ne[0] && tensor->ne[1] && tensor->ne[2] && tensor->ne[3];
+}
+
+int host_use_count(const ggml_graph *graph, const ggml_tensor *tensor) {
+    size_t size = graph->visited.size;
+    if (!size || !graph->use_counts) return -1;
+    size_t slot = ((uintptr_t)tensor >> 4) % size;
+    for (size_t probes = 0; probes < size; probes++, slot = (slot + 1) % size) {
+        if (!(graph->visited.used[slot / 32] >> slot % 32 & 1)) break;
+        if (graph->visited.keys[slot] == tensor) return graph->use_counts[slot];
+    }
+    return -1;
+}

@@ -1,0 +1,38 @@
+// The ggml that loaded us. The plugin links against none, so that one build serves them all.
+#pragma once
+
+#include "../base.h"
+#include "abi.h"
+
+typedef struct {
+    int api_version;
+    const char *(*version)(void);
+    const char *(*op_name)(const ggml_tensor *); // "SILU" and "SWIGLU", not "UNARY" and "GLU"
+    const char *(*op_family)(int op);
+    const ggml_type_traits *(*type_traits)(int type);
+    size_t (*nbytes)(const ggml_tensor *);
+    size_t (*tensor_overhead)(void);
+    size_t (*registry_count)(void);
+    ggml_registry *(*registry_get)(size_t index);
+    union {
+        ggml_buffer *(*api_2)(ggml_buffer_type *, ggml_buffer_table_2, void *context, size_t size);
+        ggml_buffer *(*api_3)(ggml_buffer_type *, ggml_buffer_table_3, void *context, size_t size);
+    } buffer_init;
+    bool (*buffer_is_host)(ggml_buffer *);
+} ggml_host;
+
+extern ggml_host host;
+
+// `caller` is an address in the host's code. Refuses a ggml whose layouts we do not know.
+npu_status host_attach(const void *caller);
+
+const ggml_buffer_fields *host_buffer_fields(const ggml_buffer *buffer);
+// False for leaves, views and empty tensors.
+bool host_computes(const ggml_tensor *tensor);
+// How many nodes of the whole graph read this one, or -1 if the graph does not know.
+int host_use_count(const ggml_graph *graph, const ggml_tensor *tensor);
+
+static inline const ggml_tensor *root_of(const ggml_tensor *tensor) {
+    while (tensor->view_src) tensor = tensor->view_src;
+    return tensor;
+}

@@ -1,0 +1,163 @@
+#include "qnn.h"
+
+#include <stdatomic.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "build_id.h"
+#include "memory.h"
+#include "platform.h"
+
+enum { SIMULATED_SOC = 69 }; // SM8750
+
+static const struct {
+    const char *name, *library, *advice;
+} KINDS[] = {
+    [DEVICE_HTP] = {"QNN-HTP", "Htp", "Check GGML_NPU_SOC, or choose another device."},
+    [DEVICE_CPU] = {"QNN-CPU", "Cpu", "Choose another device."},
+    [DEVICE_GPU] = {"QNN-GPU", "Gpu", "It needs an Adreno GPU. Choose the device htp or cpu."},
+};
+
+static npu_device devices[NPU_COUNT(KINDS)];
+
+// The first error that QNN logged since the last check. QNN logs from threads of its own.
+static char logged[300];
+static atomic_flag logged_busy = ATOMIC_FLAG_INIT;
+
+static void log_error(const char *format, int level, uint64_t time, va_list arguments) {
+    (void)level, (void)time;
+    if (atomic_flag_test_and_set(&logged_busy)) return;
+    if (!logged[0]) {
+        vsnprintf(logged, sizeof logged, format, arguments);
+        logged[strcspn(logged, "\n")] = '\0';
+    }
+    atomic_flag_clear(&logged_busy);
+}
+
+npu_status qnn_check(qnn_error error, const char *action) {
+    while (atomic_flag_test_and_set(&logged_busy)) continue;
+    npu_status status = NPU_OK;
+    if (error)
+        status = npu_fail("QNN could not %s (error %u%s%s)", action, QNN_CODE(error),
+                          logged[0] ? ": " : "", logged + strspn(logged, " "));
+    logged[0] = '\0';
+    atomic_flag_clear(&logged_busy);
+    return status;
+}
+
+static npu_status missing(npu_device_kind kind, const char *library) {
+    if (settings.qnn_source)
+        return npu_fail("%s does not exist. Point %s at QNN's libraries, or unset it.", library,
+                        settings.qnn_source);
+    if (kind == DEVICE_CPU && os_exists(settings.qnn_folder))
+        return npu_fail("the installed onnxruntime-qnn has no CPU backend. Install the \"cpu\" "
+                        "extra, or choose the device htp.");
+    return npu_fail("%s does not exist. Install onnxruntime-qnn, or point GGML_NPU_QNN_DIR at "
+                    "QNN's libraries.", library);
+}
+
+static npu_status load(npu_device *device) {
+    void *library;
+    qnn_get_providers get_providers;
+    const qnn_provider **providers;
+    uint32_t count = 0;
+    NPU_TRY(os_library_open(device->library, &library));
+    if (!os_library_function(library, "QnnInterface_getProviders", &get_providers) ||
+        get_providers(&providers, &count) || !count || providers[0]->api_major != QNN_API_MAJOR)
+        return npu_fail("%s does not offer QNN's interface %d", device->library, QNN_API_MAJOR);
+    device->api = providers[0];
+    return qnn_check(device->api->backend_build_id(&device->build), "name its build");
+}
+
+static npu_status create(npu_device_kind kind, npu_device *device) {
+    const qnn_provider *api = device->api;
+    NPU_TRY(qnn_check(api->log_create(log_error, QNN_LOG_ERRORS, &device->log), "start its log"));
+    NPU_TRY(qnn_check(api->backend_create(device->log, NULL, &device->backend), "start"));
+    if (kind != DEVICE_HTP) return NPU_OK;
+    device->soc = settings.soc || OS_CAN_HAVE_NPU ? settings.soc : SIMULATED_SOC;
+    qnn_htp_device_option soc = {.soc_before_2_47 = device->soc, .soc = device->soc};
+    const qnn_config *options[] = {&(qnn_config){.custom = &soc}, NULL};
+    qnn_error error = api->device_create(device->log, device->soc ? options : NULL, &device->handle);
+    return qnn_check(error, "open the NPU");
+}
+
+static void describe(npu_device_kind kind, npu_device *device) {
+    const char *soc = settings_soc_name(device->soc);
+    char what[80];
+    if (kind != DEVICE_HTP)
+        NPU_FORMAT(what, "%s backend", kind == DEVICE_CPU ? "CPU" : "GPU");
+    else if (soc)
+        NPU_FORMAT(what, "%s %s", OS_CAN_HAVE_NPU ? "NPU of" : "NPU simulator for", soc);
+    else
+        NPU_FORMAT(what, "%s SoC %u", OS_CAN_HAVE_NPU ? "NPU of" : "NPU simulator for", device->soc);
+    NPU_FORMAT(device->description, "Qualcomm's %s, QNN %s", what, device->build);
+
+    char identity[512];
+    NPU_FORMAT(identity, "%s|%s|%u|%d|%s", device->name, device->build, device->soc,
+               kind == DEVICE_HTP && settings.packed, NPU_COMPILER_ID);
+    device->identity = npu_hash((npu_digest){0}, identity, strlen(identity));
+}
+
+npu_status device_start(npu_device_kind kind, npu_device **started) {
+    npu_device *device = *started = &devices[kind];
+    if (device->started) return NPU_OK;
+    *device = (npu_device){.name = KINDS[kind].name};
+    NPU_FORMAT(device->library, OS_QNN_LIBRARY_FORMAT, settings.qnn_folder, KINDS[kind].library);
+    if (!os_exists(device->library)) return missing(kind, device->library);
+
+    os_mute(); // some QNN releases print as they start
+    npu_status status = load(device);
+    const char *advice = status ? "Reinstall QNN, or check GGML_NPU_QNN_DIR." : KINDS[kind].advice;
+    if (!status) status = create(kind, device);
+    if (status && device->backend) device->api->backend_free(device->backend);
+    if (status && device->log) device->api->log_free(device->log);
+    os_unmute();
+    if (status) return npu_fail("%s cannot start: %s. %s", device->name, status, advice);
+
+    describe(kind, device);
+    device->shares_memory = kind == DEVICE_HTP && memory_can_share();
+    device->started = true;
+    settings_freeze();
+    return NPU_OK;
+}
+
+static npu_status choose(npu_device **device, const char **why) {
+    if (settings.device != DEVICE_AUTO) return device_start(settings.device, device);
+    *why = "this machine has an NPU";
+    if (OS_CAN_HAVE_NPU && !device_start(DEVICE_HTP, device)) return NPU_OK;
+    *why = "no NPU was found";
+    if (!device_start(DEVICE_CPU, device)) return NPU_OK;
+    *why = "no NPU was found, and QNN's much faster CPU backend (the \"cpu\" extra) is missing";
+    return device_start(DEVICE_HTP, device);
+}
+
+static const char *why_chosen;
+
+static npu_status choose_quietly(npu_device **device) {
+    NPU_TRY(npu_configure());
+    return choose(device, &why_chosen);
+}
+
+npu_status device_choose(npu_device **device) {
+    NPU_TRY(choose_quietly(device));
+    if (why_chosen) npu_note("using %s (%s): %s.", (*device)->name, (*device)->description, why_chosen);
+    return NPU_OK;
+}
+
+static npu_status start_named(const char *word, npu_device **device) {
+    npu_device_kind kind;
+    NPU_TRY(npu_configure());
+    NPU_TRY(settings_parse_device(word, &kind));
+    return kind == DEVICE_AUTO ? choose_quietly(device) : device_start(kind, device);
+}
+
+npu_status npu_start(const char *kind, const char **name, const char **description) {
+    npu_device *device;
+    os_lock();
+    npu_status status = start_named(kind, &device);
+    os_unlock();
+    if (status) return status;
+    *name = device->name;
+    *description = device->description;
+    return NPU_OK;
+}

@@ -1,0 +1,108 @@
+// The part of QNN's C interface that running a compiled graph needs, for 64-bit machines.
+// What we never use is padding. The tests check these layouts against the real libraries.
+#pragma once
+
+#include <stdarg.h>
+#include <stddef.h>
+#include <stdint.h>
+
+typedef uint64_t qnn_error; // the code is in the low 16 bits
+#define QNN_CODE(error) ((unsigned)((error) & 0xFFFF))
+
+enum {
+    QNN_API_MAJOR = 2,
+    QNN_UNDEFINED = 0x7FFFFFFF,
+    QNN_LOG_ERRORS = 1,
+    QNN_TENSOR_VERSION = 2,
+    QNN_ROLE_INPUT = 0,
+    QNN_ROLE_OUTPUT = 1,
+    QNN_IN_CLIENT_BUFFER = 0,
+    QNN_IN_MEM_HANDLE = 1,
+    QNN_MEMORY_CUSTOM = 2,
+    QNN_HTP_SHARED_BUFFER = 1,
+};
+
+typedef struct {
+    uint64_t version;
+    uint32_t id;
+    const char *name;
+    uint32_t role, data_format, data_type;
+    struct {
+        uint32_t definition, encoding;
+        uint64_t rest[4];
+    } quantization;
+    uint32_t rank;
+    const uint32_t *dimensions;
+    uint32_t memory_type;
+    void *memory; // a client buffer or a mem handle
+    uint32_t memory_size;
+    uint64_t rest[3];
+} qnn_tensor;
+_Static_assert(sizeof(qnn_tensor) == 144, "QNN's tensor");
+
+typedef struct {
+    uint32_t type;
+    uint64_t size; // of the whole allocation
+    int32_t file;
+    uint64_t offset;
+} qnn_htp_memory;
+
+typedef struct {
+    uint32_t rank;
+    const uint32_t *dimensions;
+    const char *shape_config;
+    uint32_t data_type, memory_type;
+    const qnn_htp_memory *custom;
+    uint64_t rest;
+} qnn_memory;
+
+// A device, context or graph option. Option 0 points at a backend's own structure.
+typedef struct {
+    uint32_t option;
+    const void *custom;
+    uint64_t rest[6];
+} qnn_config;
+
+// Option 0 names the SoC. Its field moved from offset 4 to offset 8, so both are written.
+typedef struct {
+    uint32_t option, soc_before_2_47, soc;
+    uint32_t rest[13];
+} qnn_htp_device_option;
+
+typedef void (*qnn_log_callback)(const char *format, int level, uint64_t time, va_list arguments);
+
+typedef struct {
+    uint32_t backend_id;
+    const char *name;
+    uint32_t api_major, versions[5];
+
+    void *slot_0;
+    qnn_error (*backend_create)(void *log, const qnn_config **options, void **backend);
+    void *slots_2[2];
+    qnn_error (*backend_build_id)(const char **id);
+    void *slots_5[3];
+    qnn_error (*backend_free)(void *backend);
+    void *slots_9[4];
+    qnn_error (*context_from_binary)(void *backend, void *device, const qnn_config **options,
+                                     const void *binary, uint64_t size, void **context,
+                                     void *profile);
+    qnn_error (*context_free)(void *context, void *profile);
+    void *slots_15[5];
+    qnn_error (*graph_retrieve)(void *context, const char *name, void **graph);
+    qnn_error (*graph_execute)(void *graph, const qnn_tensor *inputs, uint32_t input_count,
+                               qnn_tensor *outputs, uint32_t output_count, void *profile,
+                               void *signal);
+    void *slots_22[3];
+    qnn_error (*log_create)(qnn_log_callback callback, int level, void **log);
+    void *slot_26;
+    qnn_error (*log_free)(void *log);
+    void *slots_28[7];
+    qnn_error (*memory_register)(void *context, const qnn_memory *descriptors, uint32_t count,
+                                 void **handles);
+    qnn_error (*memory_deregister)(void *const *handles, uint32_t count);
+    void *slots_37[3];
+    qnn_error (*device_create)(void *log, const qnn_config **options, void **device);
+} qnn_provider;
+_Static_assert(offsetof(qnn_provider, device_create) == 40 + 40 * 8, "QNN's function table");
+
+typedef qnn_error (*qnn_get_providers)(const qnn_provider ***providers, uint32_t *count);

@@ -1,0 +1,30 @@
+// A span is a strided tensor in memory. These functions move data between spans and ports.
+#pragma once
+
+#include "memory.h"
+#include "wire.h"
+
+typedef struct {
+    char *data;
+    int64_t ne[4]; // lengths, innermost first
+    int64_t nb[4]; // strides in bytes
+    int64_t block_length, block_size; // elements and bytes of the type's smallest unit
+    const npu_memory *memory;         // the allocation, if it is one of ours
+    // To and from float32, for types that QNN lacks.
+    void (*decode)(const void *from, float *to, int64_t count);
+    void (*encode)(const float *from, void *to, int64_t count);
+} npu_span;
+
+// From its first byte to its last.
+size_t span_extent(const npu_span *span);
+
+// Refuses spans that the port would read or write out of bounds.
+npu_status port_check(const wire_port *port, const npu_span *span, const npu_span *other);
+// Where QNN can read this input with no copy, or NULL.
+char *port_in_place(const wire_port *port, const npu_span *span);
+npu_status port_stage(const wire_port *port, const char *table, const npu_span *span,
+                      const npu_span *other, char *staged);
+// Finds the offset in `span` of each row of a PORT_ROWS, before a commit can overwrite `indices`.
+npu_status port_locate_rows(const npu_span *span, const npu_span *indices, int64_t *offsets);
+void port_commit(const wire_port *port, const char *staged, const npu_span *span,
+                 const int64_t *row_offsets, const int64_t row_counts[3]);

@@ -1,0 +1,17 @@
+// The compiler: a Python child process, started when first needed.
+#pragma once
+
+#include "qnn.h"
+#include "wire.h"
+
+typedef struct {
+    const wire_tensor *tensors;
+    size_t count;
+    const npu_bytes *constants;
+    size_t constant_count;
+} npu_request;
+
+npu_status worker_supports(const npu_device *device, const npu_request *request, bool *supported);
+// The caller frees the result's data.
+npu_status worker_compile(const npu_device *device, const npu_request *request, npu_bytes *result);
+void worker_stop(void);
