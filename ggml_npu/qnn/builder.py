@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from ggml_npu.qnn.graph import Array, Blocks, Graph, Op, Param, Shape, Value
+from ggml_npu.qnn.graph import Array, Blocks, DType, Graph, Op, Param, Shape, Value
 from ggml_npu.qnn.target import Target
 
 Operand = Value | float
@@ -169,9 +169,7 @@ class Builder:
             return self._derived(x, x.shape, wanted, lambda: load().astype(wanted))
         return self.op("Cast", [x], dtype=wanted)
 
-    def _derived(
-        self, x: Value, shape: Shape, dtype: DTypeLike, load: Callable[[], Array]
-    ) -> Value:
+    def _derived(self, x: Value, shape: Shape, dtype: DType, load: Callable[[], Array]) -> Value:
         return self.shared((x, shape, dtype), self.static(shape, dtype, load))
 
     # Arithmetic

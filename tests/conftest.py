@@ -1,0 +1,89 @@
+import functools
+import subprocess
+
+import pytest
+from support import standin
+from support.models import Tiny
+from support.places import COMMAND, TARGETS, environment, target_settings
+from support.process import Host
+
+
+@pytest.fixture(params=TARGETS)
+def target(request):
+    return request.param
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Starts new host processes. They share a cache that is empty at first."""
+    hosts = []
+
+    def start(target="cpu", **settings):
+        hosts.append(Host(**target_settings(target) | {"cache": tmp_path / "cache"} | settings))
+        return hosts[-1]
+
+    yield start
+    for host in hosts:
+        host.close()
+
+
+@pytest.fixture(scope="session")
+def _running(tmp_path_factory):
+    hosts = {}
+
+    def running(package, target):
+        key = package, target
+        if key not in hosts or hosts[key].process.poll() is not None:
+            hosts[key] = Host(cache=tmp_path_factory.mktemp("cache"), **target_settings(target))
+        return hosts[key]
+
+    yield running
+    assert {host.close() for host in hosts.values()} <= {0}
+
+
+@pytest.fixture
+def ggml_host(_running, target):
+    """A host for `support.graphs`, which tests share."""
+    return _running("ggml", target)
+
+
+@pytest.fixture
+def llama_host(_running, target):
+    """A host for `support.llama`, which tests share."""
+    return _running("llama_cpp", target)
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """Writes a `Tiny` model. Returns its path, and that of its weights expanded to F32."""
+
+    @functools.cache
+    def tiny(**shape):
+        folder, model = tmp_path_factory.mktemp("model"), Tiny(**shape)
+        return model.write(folder / "tiny.gguf"), model.write(folder / "f32.gguf", expanded=True)
+
+    return tiny
+
+
+@pytest.fixture(scope="session")
+def shared_memory(tmp_path_factory):
+    """Settings for the real HTP library behind the stand-ins for rpcmem and `memRegister`."""
+    return standin.build(tmp_path_factory.mktemp("standin"))
+
+
+@pytest.fixture
+def cli(tmp_path):
+    """Runs `ggml-npu` with these arguments and settings."""
+
+    def cli(*arguments, **settings):
+        return subprocess.run(
+            [COMMAND, *map(str, arguments)],
+            env=environment(**{"cache": tmp_path / "cache"} | settings),
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=900,
+        )
+
+    return cli

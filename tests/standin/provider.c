@@ -1,0 +1,198 @@
+// A stand-in for the one thing that QNN lacks on x86: registering shared memory. It wraps the real
+// HTP library that STANDIN_REAL_QNN names, and all computing stays there.
+//
+// It reads QNN's structures by byte offset, so that it does not share a mistake with the plugin.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "standin.h"
+
+#define AT(type, base, offset) (*(type *)((char *)(base) + (offset)))
+
+enum { TENSOR_SIZE = 144, DATA_TYPE = 32, RANK = 80, DIMENSIONS = 88, MEMORY_TYPE = 96, MEMORY = 104, SIZE = 112 };
+enum { DESCRIPTOR_SIZE = 48, TABLE = 40, SLOTS = 64, MOST = 8192 };
+enum { INVALID_ARGUMENT = 8000, INVALID_HANDLE = 8001, ALREADY_REGISTERED = 8002, BAD_TENSOR = 6003 };
+enum {
+    CONTEXT_FROM_BINARY = 13, CONTEXT_FREE = 14, FINALIZE = 19, GRAPH_RETRIEVE = 20, EXECUTE = 21,
+    REGISTER = 35, DEREGISTER = 36, DEVICE_CREATE = 40,
+};
+
+typedef uint64_t (*function)(void *, void *, void *, void *, void *, void *, void *);
+
+typedef struct {
+    void *context;
+    standin_allocation *allocation;
+    char *mapping; // our own view of the descriptor, as the NPU would have
+    uint64_t offset, size;
+    uint32_t data_type;
+} registration;
+
+static function real[SLOTS];
+static registration registrations[MOST];
+static struct {
+    void *graph, *context;
+} graphs[MOST];
+
+static uint64_t bytes_of(uint32_t data_type, uint32_t rank, const uint32_t *dimensions) {
+    uint64_t size = ((data_type >> 4 & 15) * 10 + (data_type & 15)) / 8; // the bits, in decimal digits
+    for (uint32_t i = 0; i < rank; i++) size *= dimensions[i];
+    return size;
+}
+
+static int is_loaded(const void *context) {
+    for (int i = 0; i < MOST; i++)
+        if (context && graphs[i].context == context) return 1;
+    return 0;
+}
+
+// For the test of the stand-in itself.
+void *standin_any_context(void) { return graphs[0].context; }
+
+static uint64_t reject(uint64_t code, const char *why) { return standin_violation(why), code; }
+
+static uint64_t register_one(void *context, const void *descriptor, void **handle) {
+    uint32_t rank = AT(uint32_t, descriptor, 0), data_type = AT(uint32_t, descriptor, 24);
+    const uint32_t *dimensions = AT(const uint32_t *, descriptor, 8);
+    const void *custom = AT(void *, descriptor, 32);
+    if (!is_loaded(context)) return reject(INVALID_HANDLE, "no such context");
+    if (AT(uint32_t, descriptor, 28) != 2 || !custom || AT(uint32_t, custom, 0) != 1)
+        return reject(INVALID_ARGUMENT, "not a custom descriptor of a shared buffer");
+    if (!rank || !dimensions || AT(void *, descriptor, 16)) return reject(INVALID_ARGUMENT, "no shape");
+    standin_allocation *allocation = standin_find(NULL, AT(int32_t, custom, 16));
+    uint64_t offset = AT(uint64_t, custom, 24), size = bytes_of(data_type, rank, dimensions);
+    if (!allocation || !allocation->data) return reject(INVALID_ARGUMENT, "not an rpcmem descriptor");
+    if (AT(uint64_t, custom, 8) != allocation->size)
+        return reject(INVALID_ARGUMENT, "the size is not the whole allocation's");
+    if (!size || offset + size > allocation->size) return reject(INVALID_ARGUMENT, "out of bounds");
+
+    registration *slot = NULL;
+    for (registration *each = registrations; each < registrations + MOST; each++) {
+        if (!each->context) slot = each;
+        else if (each->context == context && each->allocation == allocation && each->offset == offset)
+            return reject(ALREADY_REGISTERED, "registered twice");
+    }
+    char *mapping = mmap(NULL, allocation->size, PROT_READ | PROT_WRITE, MAP_SHARED, allocation->file, 0);
+    if (!slot || mapping == MAP_FAILED) abort();
+    *slot = (registration){context, allocation, mapping, offset, size, data_type};
+    allocation->registrations++;
+    ++*standin_counter("registrations");
+    *handle = slot;
+    return 0;
+}
+
+static uint64_t mem_register(void *context, const char *descriptors, uint32_t count, void **handles) {
+    uint64_t error = (uint64_t)standin_fault("memRegister");
+    for (uint32_t i = 0; !error && i < count; i++)
+        error = register_one(context, descriptors + i * DESCRIPTOR_SIZE, &handles[i]);
+    return error;
+}
+
+static int is_live(const registration *handle) {
+    return handle >= registrations && handle < registrations + MOST && handle->context;
+}
+
+static uint64_t mem_deregister(registration *const *handles, uint32_t count) {
+    for (uint32_t i = 0; i < count; i++) {
+        if (!is_live(handles[i])) return reject(INVALID_HANDLE, "deregistering a dead handle");
+        munmap(handles[i]->mapping, handles[i]->allocation->size);
+        handles[i]->allocation->registrations--;
+        handles[i]->context = NULL;
+        ++*standin_counter("deregistrations");
+    }
+    return 0;
+}
+
+static uint64_t context_from_binary(void *a, void *b, void *c, void *d, void *e, void *f, void *g) {
+    uint64_t error = (uint64_t)standin_fault("contextCreateFromBinary");
+    if (!error) error = real[CONTEXT_FROM_BINARY](a, b, c, d, e, f, g);
+    *standin_counter("contexts") += !error;
+    return error;
+}
+
+static uint64_t graph_retrieve(void *context, void *name, void **graph) {
+    uint64_t error = real[GRAPH_RETRIEVE](context, name, graph, 0, 0, 0, 0);
+    int i = 0;
+    while (graphs[i].context) i++;
+    if (!error) graphs[i].graph = *graph, graphs[i].context = context;
+    return error;
+}
+
+static uint64_t context_free(void *context, void *profile) {
+    for (int i = 0; i < MOST; i++) {
+        if (registrations[i].context == context) standin_violation("a context freed before its handles");
+        if (graphs[i].context == context) graphs[i].graph = graphs[i].context = NULL;
+    }
+    ++*standin_counter("contexts freed");
+    return real[CONTEXT_FREE](context, profile, 0, 0, 0, 0, 0);
+}
+
+// Turns each mem handle into a client buffer on our own mapping.
+static uint64_t resolve(const void *context, char *tensors, uint32_t count) {
+    for (char *tensor = tensors; tensor < tensors + count * TENSOR_SIZE; tensor += TENSOR_SIZE) {
+        uint32_t data_type = AT(uint32_t, tensor, DATA_TYPE);
+        uint64_t size = bytes_of(data_type, AT(uint32_t, tensor, RANK), AT(uint32_t *, tensor, DIMENSIONS));
+        int by_handle = AT(uint32_t, tensor, MEMORY_TYPE) == 1;
+        *standin_counter(by_handle ? "bytes by handle" : "bytes by client buffer") += (long)size;
+        if (!by_handle) continue;
+        const registration *handle = AT(registration *, tensor, MEMORY);
+        if (!is_live(handle) || handle->context != context)
+            return reject(BAD_TENSOR, "a dead handle, or another context's");
+        if (handle->size != size || handle->data_type != data_type)
+            return reject(BAD_TENSOR, "a handle that was registered for another tensor");
+        AT(uint32_t, tensor, MEMORY_TYPE) = 0;
+        AT(char *, tensor, MEMORY) = handle->mapping + handle->offset;
+        AT(uint32_t, tensor, SIZE) = (uint32_t)size;
+    }
+    return 0;
+}
+
+static uint64_t execute(void *graph, const void *inputs, uint32_t input_count, const void *outputs,
+                        uint32_t output_count, void *profile, void *signal) {
+    void *context = NULL;
+    for (int i = 0; i < MOST && !context; i++)
+        if (graphs[i].graph == graph) context = graphs[i].context;
+    char *tensors = malloc((input_count + output_count) * TENSOR_SIZE);
+    char *results = tensors + input_count * TENSOR_SIZE;
+    memcpy(tensors, inputs, input_count * TENSOR_SIZE);
+    memcpy(results, outputs, output_count * TENSOR_SIZE);
+    uint64_t error = resolve(context, tensors, input_count + output_count);
+    if (!error)
+        error = real[EXECUTE](graph, tensors, (void *)(uintptr_t)input_count, results,
+                              (void *)(uintptr_t)output_count, profile, signal);
+    free(tensors);
+    // A fault comes after the outputs were written, which is the worst moment for the caller.
+    return error ? error : (uint64_t)standin_fault("graphExecute");
+}
+
+#define FAULTY(name, slot, call)                                 \
+    static uint64_t name(void *a, void *b, void *c) {            \
+        uint64_t error = (uint64_t)standin_fault(call);          \
+        return error ? error : real[slot](a, b, c, 0, 0, 0, 0); \
+    }
+FAULTY(finalize, FINALIZE, "graphFinalize")
+FAULTY(device_create, DEVICE_CREATE, "deviceCreate")
+
+uint64_t QnnInterface_getProviders(void ***providers, uint32_t *count) {
+    static void *provider[TABLE / sizeof(void *) + SLOTS], *list[] = {provider};
+    void *library = dlopen(getenv("STANDIN_REAL_QNN"), RTLD_NOW);
+    uint64_t (*get)(void ***, uint32_t *) = library ? dlsym(library, "QnnInterface_getProviders") : NULL;
+    if (!get || get(providers, count)) return 1;
+    memcpy(provider, **providers, sizeof provider);
+    void **table = provider + TABLE / sizeof(void *);
+    memcpy(real, table, sizeof real);
+    table[CONTEXT_FROM_BINARY] = context_from_binary;
+    table[CONTEXT_FREE] = context_free;
+    table[FINALIZE] = finalize;
+    table[GRAPH_RETRIEVE] = graph_retrieve;
+    table[EXECUTE] = execute;
+    table[REGISTER] = mem_register;
+    table[DEREGISTER] = mem_deregister;
+    table[DEVICE_CREATE] = device_create;
+    *providers = list;
+    *count = 1;
+    return 0;
+}

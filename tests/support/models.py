@@ -1,0 +1,89 @@
+"""Tiny random GGUF models."""
+
+import itertools
+from dataclasses import dataclass
+
+import gguf
+import numpy as np
+
+from support.numbers import quantize
+
+WORDS = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "▁a", "a"]
+
+
+@dataclass(frozen=True)
+class Tiny:
+    architecture: str = "llama"
+    width: int = 96
+    hidden: int = 160
+    heads: int = 4
+    kv_heads: int = 2
+    head_size: int = 24
+    layers: int = 2
+    types: tuple = ("F32",)  # given to the matrices in turn
+    seed: int = 0
+
+    def write(self, path, expanded=False):
+        """With `expanded`, the same weights are stored as F32."""
+        writer = gguf.GGUFWriter(path, self.architecture)
+        self._describe(writer)
+        random, types = np.random.default_rng(self.seed), itertools.cycle(self.types)
+        for name, shape in self._shapes():
+            if len(shape) == 1:
+                values = 1 + 0.1 * random.standard_normal(shape)
+                writer.add_tensor(f"{name}.weight", values.astype(np.float32))
+                continue
+            type = next(types)
+            scale = 1 if name == "token_embd" else shape[1] ** -0.5
+            stored, exact = quantize(scale * random.standard_normal(shape), type)
+            raw_type = None if expanded else gguf.GGMLQuantizationType[type]
+            writer.add_tensor(f"{name}.weight", exact if expanded else stored, raw_dtype=raw_type)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return path
+
+    def _describe(self, writer):
+        writer.add_context_length(4096)
+        writer.add_embedding_length(self.width)
+        writer.add_feed_forward_length(self.hidden)
+        writer.add_block_count(self.layers)
+        writer.add_head_count(self.heads)
+        writer.add_head_count_kv(self.kv_heads)
+        writer.add_key_length(self.head_size)
+        writer.add_value_length(self.head_size)
+        writer.add_rope_dimension_count(self.head_size)
+        writer.add_layer_norm_rms_eps(1e-5)
+        kinds = gguf.TokenType
+        writer.add_tokenizer_model("llama")
+        writer.add_token_list(WORDS)
+        writer.add_token_scores([0.0] * len(WORDS))
+        writer.add_token_types(
+            [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * 3]
+        )
+
+    def _shapes(self):
+        width, queries, keys = (
+            self.width,
+            self.heads * self.head_size,
+            self.kv_heads * self.head_size,
+        )
+        layer = {
+            "attn_norm": [width],
+            "attn_q": [queries, width],
+            "attn_k": [keys, width],
+            "attn_v": [keys, width],
+            "attn_output": [width, queries],
+            "ffn_norm": [width],
+            "ffn_gate": [self.hidden, width],
+            "ffn_up": [self.hidden, width],
+            "ffn_down": [width, self.hidden],
+        }
+        if self.architecture == "qwen3":
+            layer |= {"attn_q_norm": [self.head_size], "attn_k_norm": [self.head_size]}
+        yield "token_embd", [len(WORDS), width]
+        for index in range(self.layers):
+            yield from ((f"blk.{index}.{name}", shape) for name, shape in layer.items())
+        yield "output_norm", [width]
+        yield "output", [len(WORDS), width]

@@ -1,0 +1,36 @@
+import ctypes as c
+from functools import cache
+
+import gguf
+import numpy as np
+
+from support.places import package_folder
+
+# The most NMSE from ggml's CPU. HTP computes in fp16, where a single rounding is about 4e-8.
+TOLERANCE = {"cpu": 1e-7, "htp": 2e-5, "htp-newest": 2e-5}
+
+
+def nmse(actual, expected):
+    actual, expected = np.asarray(actual, np.float64), np.asarray(expected, np.float64)
+    assert actual.shape == expected.shape
+    assert np.isfinite(actual).all()
+    return ((actual - expected) ** 2).sum() / max((expected**2).sum(), 1e-30)
+
+
+@cache
+def _quantizer():
+    library = c.CDLL(str(package_folder("libggml") / "lib64" / "libggml-base.so"))
+    arguments = (c.c_int, c.c_void_p, c.c_void_p, c.c_int64, c.c_int64, c.c_int64, c.c_void_p)
+    return c.CFUNCTYPE(c.c_size_t, *arguments)(("ggml_quantize_chunk", library))
+
+
+def quantize(values, type):
+    """The bytes that ggml's own quantiser makes, and the float32 values that they stand for."""
+    type = gguf.GGMLQuantizationType[type]
+    values = np.ascontiguousarray(values, np.float32)
+    stored = np.zeros(gguf.quant_shape_to_byte_shape(values.shape, type), np.uint8)
+    length = values.shape[-1]
+    _quantizer()(
+        type, values.ctypes.data, stored.ctypes.data, 0, values.size // length, length, None
+    )
+    return stored, gguf.dequantize(stored, type).reshape(values.shape)

@@ -1,0 +1,90 @@
+"""A process holds one ggml and one QNN device, so tests send their functions to child processes."""
+
+import socket
+import subprocess
+import sys
+import tempfile
+import traceback
+from multiprocessing.connection import Connection
+
+import cloudpickle
+
+from support.places import ROOT, environment
+
+TIMEOUT_SECONDS = 900
+
+
+class Host:
+    """`host(function, *arguments)` runs the function there. Settings are as for `environment`."""
+
+    def __init__(self, **settings):
+        ours, theirs = socket.socketpair()
+        self._output = [tempfile.TemporaryFile("a+") for _ in range(2)]  # noqa: SIM115
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "support.process", str(theirs.fileno())],
+            env=environment(PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}", **settings),
+            pass_fds=[theirs.fileno()],
+            stdout=self._output[0],
+            stderr=self._output[1],
+        )
+        theirs.close()
+        self._connection = Connection(ours.detach())
+
+    def __call__(self, function, *arguments, **keywords):
+        self.send(function, *arguments, **keywords)
+        return self.result()
+
+    def send(self, function, *arguments, **keywords):
+        self._connection.send_bytes(cloudpickle.dumps((function, arguments, keywords)))
+
+    def result(self):
+        assert self._connection.poll(TIMEOUT_SECONDS), "the host hangs"
+        try:
+            failure, result = cloudpickle.loads(self._connection.recv_bytes())
+        except (EOFError, ConnectionError):
+            raise AssertionError(
+                f"host died, {self.process.wait()}: {self.stderr[-2000:]}"
+            ) from None
+        if failure:
+            result.add_note(f"{failure}\nThe host's stderr ends: {self.stderr[-1000:]}")
+            raise result
+        return result
+
+    @property
+    def stdout(self):
+        return _text(self._output[0])
+
+    @property
+    def stderr(self):
+        return _text(self._output[1])
+
+    def close(self):
+        """Ends the process in the ordinary way, and returns its exit status."""
+        self._connection.close()
+        try:
+            return self.process.wait(30)
+        finally:
+            self.process.kill()
+
+
+def _text(file):
+    file.seek(0)
+    return file.read()
+
+
+def _serve(connection):
+    while True:
+        try:
+            request = connection.recv_bytes()
+        except EOFError:
+            return
+        try:
+            function, arguments, keywords = cloudpickle.loads(request)
+            reply = None, function(*arguments, **keywords)
+        except Exception as error:
+            reply = traceback.format_exc(), error
+        connection.send_bytes(cloudpickle.dumps(reply))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))
