@@ -1,5 +1,6 @@
 #include "memory.h"
 
+#include "handles.h"
 #include "platform.h"
 
 enum { RPCMEM_SYSTEM_HEAP = 25, RPCMEM_CACHED = 1 };
@@ -10,6 +11,8 @@ static struct {
     void (*free)(void *data);
 } rpcmem;
 
+static NPU_LIST(npu_memory) shared;
+
 bool memory_can_share(void) {
     void *library;
     return !os_library_open(OS_RPCMEM_NAME, &library) &&
@@ -19,12 +22,25 @@ bool memory_can_share(void) {
 }
 
 static bool alloc_shared(npu_memory *memory) {
-    if (memory->size > INT32_MAX) return false;
+    if (memory->size > INT32_MAX || NPU_RESERVE(shared, shared.count + 1)) return false;
     memory->data = rpcmem.alloc(RPCMEM_SYSTEM_HEAP, RPCMEM_CACHED, (int)memory->size);
     if (!memory->data) return false;
     memory->file = rpcmem.to_fd(memory->data);
     if (memory->file < 0) rpcmem.free(memory->data);
+    else shared.items[shared.count++] = *memory;
     return memory->file >= 0;
+}
+
+static size_t index_of(const void *address) {
+    size_t i = 0;
+    while (i < shared.count && (uintptr_t)address - (uintptr_t)shared.items[i].data >= shared.items[i].size) i++;
+    return i;
+}
+
+bool memory_find_shared(const void *address, npu_memory *memory) {
+    size_t index = index_of(address);
+    if (index < shared.count) *memory = shared.items[index];
+    return index < shared.count;
 }
 
 npu_status memory_alloc(size_t size, bool share, npu_memory *memory) {
@@ -42,7 +58,13 @@ npu_status memory_alloc(size_t size, bool share, npu_memory *memory) {
 }
 
 void memory_free(npu_memory *memory) {
-    if (memory->data && memory->file >= 0) rpcmem.free(memory->data);
-    else os_free(memory->data, memory->size);
+    if (memory->data && memory->file >= 0) {
+        handles_forget(NULL, memory->data);
+        size_t index = index_of(memory->data);
+        shared.items[index] = shared.items[--shared.count];
+        rpcmem.free(memory->data);
+    } else {
+        os_free(memory->data, memory->size);
+    }
     memory->data = NULL;
 }

@@ -11,5 +11,7 @@ typedef struct {
 
 bool memory_can_share(void);
 npu_status memory_alloc(size_t size, bool share, npu_memory *memory);
-// Its mem handles must be gone first: see executables_forget_memory.
+// The shared allocation that holds this address. False if there is none.
+bool memory_find_shared(const void *address, npu_memory *memory);
+// Gives up its mem handles first, in every context.
 void memory_free(npu_memory *memory);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { SHARED_ALIGNMENT = 128 }; // one HVX vector
+#include "handles.h"
 
 // A manifest comes from a file, so nothing in it is trusted before this has passed.
 static bool is_sound(const wire_port *port, size_t table_size, size_t *size) {
@@ -76,75 +76,22 @@ npu_status readwrite_open(npu_ports *ports, const npu_device *device, const void
         NPU_TRY(open_port(port, &ports->tensors[i]));
         port->staging_offset = staged;
         if (port->wire.kind != PORT_RANGE)
-            staged += (port->size + SHARED_ALIGNMENT - 1) / SHARED_ALIGNMENT * SHARED_ALIGNMENT;
+            staged += (port->size + HANDLE_ALIGNMENT - 1) / HANDLE_ALIGNMENT * HANDLE_ALIGNMENT;
     }
     return memory_alloc(staged, device->shares_memory, &ports->staging);
 }
 
 void readwrite_forget(npu_ports *ports, const npu_memory *memory) {
-    size_t kept = 0;
-    for (size_t i = 0; i < ports->registrations.count; i++) {
-        npu_registration entry = ports->registrations.items[i];
-        if (memory && entry.allocation != memory->data) ports->registrations.items[kept++] = entry;
-        else if (entry.handle) ports->device->api->memory_deregister(&entry.handle, 1);
-    }
-    ports->registrations.count = kept;
+    if (ports->context) handles_forget(ports->context, memory ? memory->data : NULL);
 }
 
 void readwrite_close(npu_ports *ports) {
     readwrite_forget(ports, NULL);
     memory_free(&ports->staging);
     for (size_t i = 0; i < ports->count; i++) free(ports->ports[i].row_offsets);
-    free(ports->registrations.items);
     free(ports->ports);
     free(ports->tensors);
     free(ports->table);
-}
-
-static void *register_memory(const npu_ports *ports, const npu_port *port, const npu_memory *memory,
-                             size_t offset) {
-    static bool warned;
-    qnn_htp_memory shared = {QNN_HTP_SHARED_BUFFER, memory->size, memory->file, offset};
-    qnn_memory descriptor = {
-        .rank = port->wire.rank,
-        .dimensions = port->wire.dimensions,
-        .data_type = port->wire.data_type,
-        .memory_type = QNN_MEMORY_CUSTOM,
-        .custom = &shared,
-    };
-    void *handle = NULL;
-    qnn_error error = ports->device->api->memory_register(ports->context, &descriptor, 1, &handle);
-    npu_status status = qnn_check(error, "map shared memory");
-    if (status && !warned) npu_note("%s, so it will copy those tensors on each run.", status);
-    warned |= status != NPU_OK;
-    npu_counters.registrations += !status;
-    return status ? NULL : handle;
-}
-
-static bool is_at(const npu_ports *ports, size_t index, const npu_memory *memory, size_t offset) {
-    if (index >= ports->registrations.count) return false;
-    const npu_registration *entry = &ports->registrations.items[index];
-    return entry->allocation == memory->data && entry->offset == offset;
-}
-
-// Each offset is registered once for a context. NULL if these bytes need a client buffer.
-static void *mem_handle(npu_ports *ports, npu_port *port, const npu_memory *memory, const char *data) {
-    if (!memory || memory->file < 0 || !ports->device->shares_memory) return NULL;
-    size_t offset = (size_t)(data - memory->data), index = port->registration;
-    if (offset % SHARED_ALIGNMENT) return NULL;
-    if (!is_at(ports, index, memory, offset)) {
-        size_t count = ports->registrations.count;
-        for (index = 0; index < count && !is_at(ports, index, memory, offset);) index++;
-        if (index == count) {
-            if (NPU_RESERVE(ports->registrations, count + 1)) return NULL;
-            void *handle = register_memory(ports, port, memory, offset);
-            ports->registrations.items[ports->registrations.count++] =
-                (npu_registration){memory->data, offset, port->size, port->wire.data_type, handle};
-        }
-        port->registration = index;
-    }
-    const npu_registration *entry = &ports->registrations.items[index];
-    return entry->size == port->size && entry->data_type == port->wire.data_type ? entry->handle : NULL;
 }
 
 static npu_status bind_port(npu_ports *ports, size_t index, const npu_span *span, const npu_span *other) {
@@ -152,8 +99,9 @@ static npu_status bind_port(npu_ports *ports, size_t index, const npu_span *span
     const wire_port *wire = &port->wire;
     NPU_TRY(port_check(wire, span, other));
 
-    // Outputs are always staged: they may overlap inputs, and a failed run must change nothing.
-    char *data = wire->is_output ? NULL : port_in_place(wire, span);
+    // Outputs are staged as a rule: they may overlap inputs, and a failed run must change nothing.
+    char *data = wire->is_output && !port->may_write_in_place ? NULL : port_in_place(wire, span);
+    port->staged = !data;
     const npu_memory *memory = data ? span->memory : &ports->staging;
     if (!data) {
         data = ports->staging.data + port->staging_offset;
@@ -165,7 +113,8 @@ static npu_status bind_port(npu_ports *ports, size_t index, const npu_span *span
     }
 
     qnn_tensor *tensor = &ports->tensors[index];
-    void *handle = mem_handle(ports, port, memory, data);
+    npu_handle_user user = {ports->device, ports->context, tensor, port->size};
+    void *handle = handle_for(user, memory, data, &port->registration);
     tensor->memory_type = handle ? QNN_IN_MEM_HANDLE : QNN_IN_CLIENT_BUFFER;
     tensor->memory = handle ? handle : data;
     tensor->memory_size = handle ? 0 : (uint32_t)port->size;
@@ -187,6 +136,7 @@ npu_status readwrite_bind(npu_ports *ports, const npu_span *spans, size_t count)
 void readwrite_commit(const npu_ports *ports, const npu_span *spans) {
     for (size_t i = ports->input_count; i < ports->count; i++) {
         const npu_port *port = &ports->ports[i];
+        if (!port->staged) continue;
         port_commit(&port->wire, ports->staging.data + port->staging_offset, &spans[port->wire.span],
                     port->row_offsets, port->row_counts);
     }

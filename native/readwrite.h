@@ -11,14 +11,9 @@ typedef struct {
     int64_t *row_offsets; // of a PORT_ROWS
     int64_t row_counts[3];
     size_t registration; // where its mem handle was found last time
+    bool may_write_in_place; // its owner vouches that this output's span overlaps no other
+    bool staged;             // in the run that was bound last
 } npu_port;
-
-typedef struct {
-    const char *allocation;
-    size_t offset, size;
-    uint32_t data_type;
-    void *handle; // NULL if QNN refused it
-} npu_registration;
 
 typedef struct {
     const npu_device *device;
@@ -28,7 +23,6 @@ typedef struct {
     size_t count, input_count;
     char *table;
     npu_memory staging;
-    NPU_LIST(npu_registration) registrations;
 } npu_ports;
 
 // Whether or not it succeeds, readwrite_close frees what this made.
