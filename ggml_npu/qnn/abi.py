@@ -24,6 +24,7 @@ FIXED_POINT = 0x300  # added to an integer type
 TENSOR_INPUT, TENSOR_OUTPUT, TENSOR_INTERNAL, TENSOR_STATIC = 0, 1, 3, 4
 UNDEFINED = 0x7FFFFFFF
 ENCODING_DEFINED = 1
+ENCODING_SCALE, ENCODING_AXIS_SCALE, ENCODING_NARROW_SCALE, ENCODING_NARROW_AXIS_SCALE = range(4)
 ENCODING_FLOAT_BLOCK = 11
 PARAM_SCALAR, PARAM_TENSOR = 0, 1
 LOG_ERROR = 1
@@ -32,15 +33,51 @@ HTP_OPTIMIZATION_LEVEL = 3
 PRECISION_FLOAT16 = 1
 
 
-class Quantization(c.Structure):
+class Scale(c.Structure):
+    _fields_ = (("scale", c_float), ("offset", c_int32))
+
+
+class AxisScale(c.Structure):
+    _fields_ = (("axis", c_int32), ("count", c_uint32), ("scales", POINTER(Scale)))
+
+
+class NarrowScale(c.Structure):
+    """For codes with fewer bits than their type."""
+
+    _fields_ = (("bits", c_uint32), ("scale", c_float), ("offset", c_int32))
+
+
+class NarrowAxisScale(c.Structure):
     _fields_ = (
-        ("definition", c_uint32),
-        ("encoding", c_uint32),
+        ("bits", c_uint32),
+        ("axis", c_int32),
+        ("count", c_uint32),
+        ("scales", POINTER(c_float)),
+        ("offsets", POINTER(c_int32)),
+    )
+
+
+class FloatBlock(c.Structure):
+    _fields_ = (
         ("bits", c_uint32),
         ("block_shape", POINTER(c_uint32)),
         ("scale_offset_pairs", c_void_p),
-        ("_rest", c_uint64),
     )
+
+
+class Encoding(c.Union):
+    _fields_ = (
+        ("scale", Scale),
+        ("axis_scale", AxisScale),
+        ("narrow_scale", NarrowScale),
+        ("narrow_axis_scale", NarrowAxisScale),
+        ("float_block", FloatBlock),
+        ("_all", c_uint64 * 4),
+    )
+
+
+class Quantization(c.Structure):
+    _fields_ = (("definition", c_uint32), ("encoding", c_uint32), ("value", Encoding))
 
 
 class Tensor(c.Structure):

@@ -1,7 +1,7 @@
 """One of Qualcomm's backend libraries, used to validate ops and to compile graphs."""
 
 import ctypes as c
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -53,24 +53,38 @@ class Backend:
     def validate(self, op: Op) -> None:
         """Raises `Unsupported`, with QNN's reason, unless the backend takes this op."""
         marshal = Marshal(Graph((), (), (op,)))
+        config = marshal.op(op, 0)
         try:
-            self._call("backendValidateOpConfig", self._backend, marshal.op(op, 0))
+            self._call("backendValidateOpConfig", self._backend, config)
         except NpuError as error:
             operands = ", ".join(f"{v.dtype}{list(v.shape)}" for v in op.inputs)
             raise Unsupported.hardware(f"{op.type} of {operands}: {error}") from None
 
     def compile(self, graph: Graph) -> Compiled:
+        return self.compile_together({GRAPH_NAME: graph})
+
+    def compile_together(self, graphs: Mapping[str, Graph]) -> Compiled:
+        """One context binary that holds each graph under its name."""
         context = self._create("contextCreate", self._backend, self._device, None)
         try:
-            handle = self._create("graphCreate", context, GRAPH_NAME.encode(), self._options())
-            marshal = Marshal(graph, lambda t: self._call("tensorCreateGraphTensor", handle, t))
-            ids = {value: marshal.tensor(value).id for value in graph.inputs + graph.outputs}
-            for index, op in enumerate(graph.ops):
-                self._call("graphAddNode", handle, marshal.op(op, index))
-            self._call("graphFinalize", handle, None, None)
+            ids: dict[Value, int] = {}
+            marshals = []  # their memory stays until the context is saved
+            for name, graph in graphs.items():
+                marshals.append(self._add_graph(context, name, graph))
+                ids |= {v: marshals[-1].tensor(v).id for v in graph.inputs + graph.outputs}
             return Compiled(self._binary(context), ids)
         finally:
             self._functions["contextFree"](context, None)
+
+    def _add_graph(self, context: c.c_void_p, name: str, graph: Graph) -> Marshal:
+        handle = self._create("graphCreate", context, name.encode(), self._options())
+        marshal = Marshal(graph, lambda t: self._call("tensorCreateGraphTensor", handle, t))
+        for value in graph.inputs + graph.outputs:
+            marshal.tensor(value)
+        for index, op in enumerate(graph.ops):
+            self._call("graphAddNode", handle, marshal.op(op, index))
+        self._call("graphFinalize", handle, None, None)
+        return marshal
 
     def _options(self) -> _Options:
         if not self.target.is_htp:

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ggml_npu.qnn.graph import Array, Blocks, DType, Graph, Op, Param, Shape, Value
+from ggml_npu.qnn.quantization import Quantization
 from ggml_npu.qnn.target import Target
 
 Operand = Value | float
@@ -58,6 +59,7 @@ class Builder:
         inputs: Sequence[Value],
         shape: Sequence[int] | None = None,
         dtype: DTypeLike | None = None,
+        quantization: Quantization | None = None,
         **params: ParamLike,
     ) -> Value:
         """Adds a QNN op by name. Its result is like its first input unless told otherwise.
@@ -65,7 +67,9 @@ class Builder:
         An `int` parameter becomes uint32, a `float` float32, and a sequence a uint32 tensor.
         """
         like = inputs[0]
-        result = Value(tuple(shape or like.shape), like.dtype if dtype is None else np.dtype(dtype))
+        if dtype is None:
+            dtype, quantization = like.dtype, quantization or like.quantization
+        result = Value(tuple(shape or like.shape), np.dtype(dtype), quantization=quantization)
         return self.multi_op(type, inputs, [result], **params)[0]
 
     def multi_op(
@@ -76,7 +80,7 @@ class Builder:
         key = (
             type,
             tuple(inputs),
-            tuple((value.shape, value.dtype) for value in outputs),
+            tuple((value.shape, value.dtype, value.quantization) for value in outputs),
             tuple((name, value.tobytes()) for name, value in typed.items()),
         )
         if key not in self._ops:
@@ -113,7 +117,7 @@ class Builder:
             x = earlier.inputs[0]
         if x.shape == target:
             return x
-        if (load := x.load) and not x.blocks:
+        if (load := x.load) and not x.blocks and not x.quantization:
             return self._derived(x, target, x.dtype, lambda: load().reshape(target))
         return self.op("Reshape", [x], target)
 
@@ -165,7 +169,7 @@ class Builder:
         wanted = np.dtype(dtype)
         if x.dtype == wanted:
             return x
-        if load := x.load:
+        if (load := x.load) and not x.quantization:
             return self._derived(x, x.shape, wanted, lambda: load().astype(wanted))
         return self.op("Cast", [x], dtype=wanted)
 

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ggml_npu.qnn.quantization import Quantization
+
 Shape = tuple[int, ...]
 Array = NDArray[Any]
 DType = np.dtype[Any]
@@ -31,6 +33,8 @@ class Value:
     dtype: DType
     load: Callable[[], Array] | None = None
     blocks: Blocks | None = None
+    quantization: Quantization | None = None
+    name: str = ""  # of an input or output that a user will bind by name
 
     @property
     def size(self) -> int:

@@ -6,8 +6,10 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ggml_npu.errors import Unsupported
 from ggml_npu.qnn import abi
-from ggml_npu.qnn.graph import Array, Graph, Op, Param, Value
+from ggml_npu.qnn.graph import Array, DType, Graph, Op, Param, Value
+from ggml_npu.qnn.quantization import Quantization
 
 _T = TypeVar("_T")
 
@@ -24,7 +26,7 @@ class Marshal:
 
     def tensor(self, value: Value) -> abi.Tensor:
         if value not in self._tensors:
-            tensor = self._describe(value, f"t{len(self._tensors)}")
+            tensor = self._describe(value, value.name or f"_t{len(self._tensors)}")
             if self._create:
                 self._create(tensor)
             self._tensors[value] = tensor
@@ -52,7 +54,7 @@ class Marshal:
             version=2,
             name=self._keep(name.encode()),
             role=self._roles.get(value, abi.TENSOR_INTERNAL),
-            data_type=abi.DATA_TYPES[value.dtype.name],
+            data_type=_data_type(value.dtype),
             quantization=abi.Quantization(abi.UNDEFINED, abi.UNDEFINED),
             rank=len(value.shape),
             dimensions=self._array(c.c_uint32, value.shape),
@@ -68,15 +70,26 @@ class Marshal:
             count = value.size // blocks.size
             pairs = blocks.load_pairs() if self._create else np.ones((count, 2))
             tensor.data_type += abi.FIXED_POINT
-            tensor.quantization = abi.Quantization(
-                definition=abi.ENCODING_DEFINED,
-                encoding=abi.ENCODING_FLOAT_BLOCK,
+            tensor.quantization = abi.Quantization(abi.ENCODING_DEFINED, abi.ENCODING_FLOAT_BLOCK)
+            tensor.quantization.value.float_block = abi.FloatBlock(
                 bits=blocks.bits,
                 block_shape=self._array(c.c_uint32, [1] * (len(value.shape) - 1) + [blocks.size]),
                 # A fresh copy: some QNN builds negate the offsets in place.
                 scale_offset_pairs=self._address(np.array(pairs, np.float32, order="C")),
             )
+        elif value.quantization:
+            tensor.data_type += abi.FIXED_POINT
+            tensor.quantization = self._linear(value.quantization)
         return tensor
+
+    def _linear(self, linear: Quantization) -> abi.Quantization:
+        scales = list(map(abi.Scale, np.ravel(linear.scale), np.ravel(linear.offset)))
+        if linear.axis is None:
+            encoding = abi.Encoding(scale=scales[0])
+            return abi.Quantization(abi.ENCODING_DEFINED, abi.ENCODING_SCALE, encoding)
+        along = abi.AxisScale(linear.axis, len(scales), self._array(abi.Scale, scales))
+        encoding = abi.Encoding(axis_scale=along)
+        return abi.Quantization(abi.ENCODING_DEFINED, abi.ENCODING_AXIS_SCALE, encoding)
 
     def _param(self, name: str, value: Param) -> abi.Param:
         param = abi.Param(name=self._keep(name.encode()))
@@ -85,7 +98,7 @@ class Marshal:
             param.value.tensor = self.tensor(Value(value.shape, value.dtype, lambda: value))
         else:
             bits = int.from_bytes(value.tobytes(), "little")
-            param.value.scalar = abi.Scalar(abi.DATA_TYPES[value.dtype.name], bits)
+            param.value.scalar = abi.Scalar(_data_type(value.dtype), bits)
         return param
 
     def _array(self, element: Any, items: Sequence[Any]) -> Any:
@@ -97,3 +110,9 @@ class Marshal:
     def _keep(self, item: _T) -> _T:
         self._alive.append(item)
         return item
+
+
+def _data_type(dtype: DType) -> int:
+    if dtype.name not in abi.DATA_TYPES or not dtype.isnative:
+        raise Unsupported.not_written(f"QNN tensors and parameters of type {dtype}")
+    return abi.DATA_TYPES[dtype.name]
