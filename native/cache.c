@@ -22,18 +22,8 @@ static bool path_of(npu_digest key, const char *suffix, char path[NPU_PATH_MAX])
                                            settings.cache, key.high, key.low, suffix);
 }
 
-static void warn_unwritable(npu_status status) {
-    static bool warned;
-    if (status && !warned)
-        npu_note("warning: cannot write to the cache %s (%s), so graphs will be compiled again next "
-                 "time. Set GGML_NPU_CACHE to a folder that you can write.", settings.cache, status);
-    warned |= status != NPU_OK;
-}
-
-static bool prepare(npu_digest key, const char *suffix, char path[NPU_PATH_MAX]) {
-    npu_status status = path_of(key, suffix, path) ? os_make_folders(settings.cache) : "no usable path";
-    warn_unwritable(status);
-    return !status;
+static npu_status prepare(npu_digest key, const char *suffix, char path[NPU_PATH_MAX]) {
+    return path_of(key, suffix, path) ? os_make_folders(settings.cache) : "no usable path";
 }
 
 // Compiled graphs
@@ -58,13 +48,18 @@ bool cache_open(npu_digest key, cache_entry *entry) {
 void cache_close(cache_entry *entry) { os_free((void *)entry->file.data, entry->file.size); }
 
 void cache_store(const npu_device *device, npu_digest key, npu_bytes content) {
+    static bool warned;
     char path[NPU_PATH_MAX];
-    if (!prepare(key, "graph", path)) return;
     entry_header header = {.version = CACHE_VERSION, .checksum = npu_hash(key, content.data, content.size)};
     memcpy(header.magic, MAGIC, sizeof MAGIC);
     NPU_FORMAT(header.device, "%s", device->name);
     NPU_FORMAT(header.description, "%s", device->description);
-    warn_unwritable(os_replace_file(path, (npu_bytes[]){{&header, sizeof header}, content}, 2));
+    npu_status status = prepare(key, "graph", path);
+    if (!status) status = os_replace_file(path, (npu_bytes[]){{&header, sizeof header}, content}, 2);
+    if (status && !warned)
+        npu_note("warning: cannot write to the cache %s (%s), so graphs will be compiled again next "
+                 "time. Set GGML_NPU_CACHE to a folder that you can write.", settings.cache, status);
+    warned |= status != NPU_OK;
 }
 
 // Answers. A record is a digest of the question and its answer together, so a damaged record
@@ -132,6 +127,6 @@ void answers_add(npu_digest identity, npu_digest key, bool answer) {
     char path[NPU_PATH_MAX];
     npu_digest record = record_of(key, answer);
     remember(record);
-    if (prepare(identity, "ops", path))
-        warn_unwritable(os_append_file(path, (npu_bytes){&record, sizeof record}));
+    // The warning is left to cache_store: some hosts hide stderr while a model loads.
+    if (!prepare(identity, "ops", path)) os_append_file(path, (npu_bytes){&record, sizeof record});
 }

@@ -1,0 +1,67 @@
+"""KL divergence of SmolLM2 Q4_0 on QNN from ggml's CPU on the same weights expanded to F32.
+
+    GGML_NPU_DEVICE=htp python -m benchmarks.accuracy
+
+The F32 file is the fair reference, since ggml's CPU quantises activations for quantised weights.
+"""
+
+import contextlib
+import json
+from pathlib import Path
+
+import click
+import numpy as np
+from numpy.typing import NDArray
+
+import ggml_npu
+from benchmarks.smollm2 import model_path
+
+TEXT = (
+    "The lighthouse stood on a shelf of black rock two miles from the harbour. Every evening the "
+    "keeper climbed its ninety steps, trimmed the wick and wrote the weather in a book. In winter "
+    "the supply boat could not always land, so he kept flour, oil and tea for three months. When "
+    "the lamp was made electric in 1958, the town asked him what he would miss. He thought for a "
+    "while, and said that it would be knowing which ships were late. His daughter became an "
+    "engineer, and forty years later she designed the radar that replaced the light altogether."
+)
+
+
+def log_probabilities(
+    path: Path, layers: int, prefill: int, decode: int, flash: bool
+) -> NDArray[np.float64]:
+    import llama_cpp
+
+    options = {"n_ctx": 512, "logits_all": True, "flash_attn": flash, "verbose": False}
+    with contextlib.closing(llama_cpp.Llama(str(path), n_gpu_layers=layers, **options)) as model:
+        tokens = model.tokenize(TEXT.encode())[: prefill + decode]
+        model.eval(tokens[:prefill])
+        for token in tokens[prefill:]:
+            model.eval([token])
+        logits = np.array(model.scores[: len(tokens)], np.float64)
+    return np.asarray(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
+
+
+@click.command(help=__doc__)
+@click.option("--prefill", default=64, help="Tokens in one batch.")
+@click.option("--decode", default=4, help="Tokens after those, one at a time.")
+@click.option("--flash/--no-flash", default=True)
+def main(prefill: int, decode: int, flash: bool) -> None:
+    import llama_cpp  # noqa: F401  (the host to register with)
+
+    expected = log_probabilities(model_path(expanded=True), 0, prefill, decode, flash)
+    device = ggml_npu.register()
+    actual = log_probabilities(model_path(), -1, prefill, decode, flash)
+    divergence = (np.exp(expected) * (expected - actual)).sum(axis=1)
+    result = {
+        "device": device,
+        "tokens": len(divergence),
+        "dispatches": ggml_npu.stats()["dispatches"],
+        "mean_kld": divergence.mean(),
+        "max_kld": divergence.max(),
+        "same_top_token": (actual.argmax(axis=1) == expected.argmax(axis=1)).mean(),
+    }
+    click.echo(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main()
