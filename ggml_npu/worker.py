@@ -16,6 +16,7 @@ import numpy as np
 from ggml_npu import cache, wire
 from ggml_npu.compiler import Compiler, parse_cpu_ops
 from ggml_npu.errors import NpuError, Unsupported
+from ggml_npu.extensions import load_lowerings
 from ggml_npu.qnn.backend import Backend
 from ggml_npu.qnn.graph import Array
 from ggml_npu.qnn.target import Target
@@ -36,6 +37,7 @@ class Worker:
                 f"{ours}. Set GGML_NPU_PYTHON to the Python that the plugin came with."
             )
         device, library, soc, weights, cpu_ops = self._arguments[1:6]
+        load_lowerings()
         ops = parse_cpu_ops(cpu_ops)
         return Compiler(
             Backend(Path(library), Target.of(device, int(soc), weights == "packed")), ops

@@ -41,6 +41,11 @@ void os_absolute(const char *path, char absolute[NPU_PATH_MAX]);
 const char *os_home(void);
 bool os_user_cache(char folder[NPU_PATH_MAX]);
 npu_status os_make_folders(const char *path);
+// Visits each name that does not start with a dot. A folder that cannot be read has none.
+void os_list_folder(const char *folder, void (*visit)(const char *folder, const char *name, void *state),
+                    void *state);
+// A small file with a zero after it, which the caller frees, or NULL.
+char *os_read_text(const char *path);
 // Maps a file to read it, and marks it as just used. Release it with os_free.
 bool os_map_file(const char *path, npu_bytes *bytes);
 // Readers see the whole new file or none of it.

@@ -1,4 +1,5 @@
 #define _GNU_SOURCE
+#include <dirent.h>
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -140,6 +141,26 @@ npu_status os_make_folders(const char *path) {
         *slash = '/';
     }
     return NPU_OK;
+}
+
+void os_list_folder(const char *folder, void (*visit)(const char *folder, const char *name, void *state),
+                    void *state) {
+    DIR *listing = opendir(folder);
+    if (!listing) return;
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        if (entry->d_name[0] != '.') visit(folder, entry->d_name, state);
+    closedir(listing);
+}
+
+char *os_read_text(const char *path) {
+    int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (file < 0) return NULL;
+    struct stat about;
+    char *text = fstat(file, &about) == 0 && S_ISREG(about.st_mode) ? malloc((size_t)about.st_size + 1) : NULL;
+    ssize_t length = text ? read(file, text, (size_t)about.st_size) : 0;
+    if (text) text[length > 0 ? length : 0] = '\0';
+    close(file);
+    return text;
 }
 
 bool os_map_file(const char *path, npu_bytes *bytes) {

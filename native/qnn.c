@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "build_id.h"
+#include "extensions.h"
 #include "memory.h"
 #include "platform.h"
 
@@ -95,7 +96,7 @@ static void describe(npu_device_kind kind, npu_device *device) {
     char identity[512];
     NPU_FORMAT(identity, "%s|%s|%u|%d|%s", device->name, device->build, device->soc,
                kind == DEVICE_HTP && settings.packed, NPU_COMPILER_ID);
-    device->identity = npu_hash((npu_digest){0}, identity, strlen(identity));
+    device->identity = extensions_digest(npu_hash((npu_digest){0}, identity, strlen(identity)));
 }
 
 npu_status device_start(npu_device_kind kind, npu_device **started) {

@@ -1,0 +1,79 @@
+"""Another package adds or replaces a lowering through an entry point."""
+
+import json
+
+import numpy as np
+import pytest
+from support.graphs import Graph
+
+import ggml_npu
+
+SOURCE = """
+from ggml_npu.lower.table import lowers
+
+@lowers("ADD", sources=2)
+def add(g, node):
+    return g.add(g.add(g.read(node.src(0)), g.read(node.src(1))), {extra})
+"""
+
+
+def install(site, source, project=None):
+    """Lays a package out as pip does. With `project`, the install is editable."""
+    metadata = site / "plus-1.0.dist-info"
+    metadata.mkdir(parents=True, exist_ok=True)
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: plus\nVersion: 1.0\n")
+    (metadata / "entry_points.txt").write_text("[ggml_npu.lowerings]\nplus = plus.ops\n")
+    package = (project / "src" if project else site) / "plus"
+    package.mkdir(parents=True, exist_ok=True)
+    (package / "ops.py").write_text(source)
+    if project:
+        origin = {"url": project.as_uri(), "dir_info": {"editable": True}}
+        (metadata / "direct_url.json").write_text(json.dumps(origin))
+        (site / "sitecustomize.py").write_text(
+            f"import sys; sys.path.append({str(package.parent)!r})"
+        )
+
+
+def one_plus_two(site):
+    import os
+
+    os.environ["PYTHONPATH"] += f":{site}"
+    os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # Python misses an edit within one second
+    with Graph(lambda g: g.add(g.array(np.ones(4)), g.array(np.full(4, 2)))) as graph:
+        (result,) = graph.run()
+    stats = ggml_npu.stats()
+    assert stats["dispatches"] == 1
+    return result.flat[0], stats["compiler_starts"]
+
+
+@pytest.mark.parametrize("editable", [False, True])
+def test_a_replacement_changes_the_key_and_a_warm_run_needs_no_python(start, tmp_path, editable):
+    site, project = tmp_path / "site", tmp_path / "my projé" if editable else None
+    assert start()(one_plus_two, site) == (3, 1)
+    install(site, SOURCE.format(extra=10), project)
+    assert start()(one_plus_two, site) == (13, 1)
+    assert start()(one_plus_two, site) == (13, 0)
+    install(site, SOURCE.format(extra=20), project)
+    assert start()(one_plus_two, site) == (23, 1)
+    assert start()(one_plus_two, tmp_path / "nowhere") == (3, 0)
+
+
+def load(site, on_path):
+    import os
+    import sys
+
+    from ggml_npu.extensions import load_lowerings
+
+    sys.path.append(str(site))
+    if on_path:
+        os.environ["PYTHONPATH"] += f":{site}"
+    load_lowerings()
+
+
+def test_a_package_that_is_broken_or_outside_the_key_is_an_error(start, tmp_path):
+    install(tmp_path, "1 / 0")
+    host = start()
+    with pytest.raises(ggml_npu.NpuError, match=r"plus offers lowerings from .* PYTHONPATH"):
+        host(load, tmp_path, on_path=False)
+    with pytest.raises(ggml_npu.NpuError, match=r"plus\.ops: ZeroDivisionError"):
+        host(load, tmp_path, on_path=True)
