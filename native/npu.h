@@ -41,3 +41,35 @@ NPU_API void npu_set_progress(npu_progress callback);
 
 // With a handler, failures inside ggml's calls go to it and not to stderr.
 NPU_API void npu_set_error_handler(void (*handler)(const char *message));
+
+// The Python library. Call npu_configure first. A `kind` is "htp", "cpu" or "gpu".
+
+typedef struct {
+    const char *library;
+    uint64_t soc, packed, timeout_seconds;
+} npu_device_facts;
+
+NPU_API npu_status npu_describe_device(const char *kind, npu_device_facts *facts);
+NPU_API const char *npu_qnn_folder(void);
+
+// Memory that the device shares if it can. Otherwise `file` is -1.
+NPU_API npu_status npu_alloc(const char *kind, size_t size, void **data, int *file);
+NPU_API void npu_free(void *data, size_t size, int file);
+
+typedef struct npu_model npu_model; // a loaded context binary
+typedef struct npu_graph npu_graph; // one of its graphs, which lasts until the model closes
+
+// Where one of a graph's tensors lies, from the innermost axis. Strides are in bytes.
+typedef struct {
+    void *data;
+    int64_t lengths[4], strides[4];
+    int64_t in_place; // QNN may write this output directly, so a failed run may change it
+} npu_binding;
+
+NPU_API npu_status npu_model_open(const char *kind, const void *binary, size_t size, npu_model **model);
+// `tensors` are QNN's own structures, inputs first. What they point at must outlive the model.
+// `dense` says how QNN lays out each of them.
+NPU_API npu_status npu_model_graph(npu_model *model, const char *name, const void *tensors,
+                                   const npu_binding *dense, size_t count, npu_graph **graph);
+NPU_API npu_status npu_graph_run(npu_graph *graph, const npu_binding *bindings);
+NPU_API void npu_model_close(npu_model *model);
