@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from ggml_npu import wire
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.ir import Node, Tensor
-from ggml_npu.lower import LOWERINGS, lower
+from ggml_npu.lower import LOWERINGS, MOVES, lower
+from ggml_npu.passes import constants, exact
 from ggml_npu.passes.dataflow import Cut, Dataflow
 from ggml_npu.qnn.backend import Backend
 
@@ -31,17 +32,23 @@ class Compiler:
         (node,) = _nodes(snapshot)
         if node.op in self._cpu_ops:
             raise Unsupported(f"GGML_NPU_CPU_OPS names {node.op}")
-        g = Dataflow(self._backend.target, self._backend.validate)
-        lower(g, node)
-        g.close()
+        target = self._backend.target
+        # Its neighbours will decide whether a copy is an exact one, so both forms must pass.
+        for form in dict.fromkeys([node, *exact.retype([node], MOVES, target)]):
+            g = Dataflow(target, self._backend.validate)
+            lower(g, form)
+            g.close()
 
     def compile(
-        self, snapshot: Sequence[Tensor], progress: Callable[[str], None]
+        self,
+        snapshot: Sequence[Tensor],
+        progress: Callable[[str], None],
+        note: Callable[[str], None] = print,
     ) -> list[bytes | memoryview]:
-        """The parts of a result, in order."""
+        """The parts of a result, in order. `note` gets lines for the host's log."""
         nodes, target = _nodes(snapshot), self._backend.target
         g = Dataflow(target)
-        for position, node in enumerate(nodes):
+        for position, node in enumerate(exact.retype(nodes, MOVES, target)):
             try:
                 lower(g, node)
             except Cut:
@@ -56,6 +63,8 @@ class Compiler:
             return [wire.write_manifest([], [], {}, 0)]
 
         progress(f"compiling {len(nodes)} ops for {target.name}")
+        if cost := constants.expansion_cost(g.baked, target):
+            note(cost)
         try:
             compiled = self._backend.compile(graph)
         except NpuError as error:

@@ -2,18 +2,65 @@
 
 import math
 from dataclasses import dataclass, field
+from enum import IntEnum
 
 from gguf import GGML_QUANT_SIZES
-from gguf import GGMLQuantizationType as Type
 
 from ggml_npu.qnn.graph import Array, Shape
 
 __all__ = ["Node", "Tensor", "Type", "block_of"]
 
 
+class Type(IntEnum):
+    """ggml's types. The `gguf` package lacks the newest."""
+
+    F32 = 0
+    F16 = 1
+    Q4_0 = 2
+    Q4_1 = 3
+    Q5_0 = 6
+    Q5_1 = 7
+    Q8_0 = 8
+    Q8_1 = 9
+    Q2_K = 10
+    Q3_K = 11
+    Q4_K = 12
+    Q5_K = 13
+    Q6_K = 14
+    Q8_K = 15
+    IQ2_XXS = 16
+    IQ2_XS = 17
+    IQ3_XXS = 18
+    IQ1_S = 19
+    IQ4_NL = 20
+    IQ3_S = 21
+    IQ2_S = 22
+    IQ4_XS = 23
+    I8 = 24
+    I16 = 25
+    I32 = 26
+    I64 = 27
+    F64 = 28
+    IQ1_M = 29
+    BF16 = 30
+    TQ1_0 = 34
+    TQ2_0 = 35
+    MXFP4 = 39
+    NVFP4 = 40
+    Q1_0 = 41
+    Q2_0 = 42
+    F8_E4M3 = 43
+
+
+_BLOCKS = {int(type): block for type, block in GGML_QUANT_SIZES.items()} | {
+    Type.Q2_0: (64, 18),
+    Type.F8_E4M3: (1, 1),
+}
+
+
 def block_of(type: Type) -> tuple[int, int]:
     """The elements and the bytes in a type's smallest unit."""
-    return GGML_QUANT_SIZES[type]
+    return _BLOCKS[type]
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,6 +76,7 @@ class Tensor:
     op: str = ""  # empty unless this graph computes it
     sources: tuple["Tensor | None", ...] = field(default=(), repr=False)
     params: bytes = field(default=b"", repr=False)
+    as_bits: bool = False  # its float32 values travel as int32, which no device rounds
     # These describe roots.
     constant: bool = False
     kept: bool = False  # what the graph writes to it must reach memory

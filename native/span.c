@@ -140,11 +140,12 @@ static npu_status bad_row(int64_t row, int64_t limit) {
 static npu_status stage_indices(const wire_port *port, const npu_span *span, char *staged) {
     int64_t period = port->args.window.period, width = port->args.window.width;
     int64_t count = port->args.window.count, limit = port->args.window.limit;
+    int64_t lowest = width > limit ? -1 : 0; // a window with a row to spare starts with -1, for none
     FOR_ROWS(span->ne + 1) {
         for (int64_t i = 0; i < span->ne[0]; i++) {
             int64_t row = integer_at(span, ROW(span->nb) + i * span->nb[0]);
-            if (row < 0 || row >= limit) return bad_row(row, limit);
-            row -= port->args.window.first;
+            if (row < lowest || row >= limit) return bad_row(row, limit);
+            row -= port->args.window.first + lowest;
             bool inside = row >= 0 && row / period < count && row % period < width;
             int32_t place = (int32_t)(inside ? row / period * width + row % period : count * width);
             memcpy(staged + ROW(port->nb) + i * port->nb[0], &place, sizeof place);

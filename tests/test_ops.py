@@ -1,17 +1,69 @@
 """One row for each op and variant: QNN's result equals that of ggml's CPU."""
 
+import ctypes as c
+
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support import graphs
 from support.numbers import TOLERANCE
 
-WEIGHT_TYPES = ["F32", "F16", "BF16", "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q4_K", "Q6_K"]
+UNARY = "abs sgn neg step tanh elu relu sigmoid gelu gelu_quick gelu_erf hardswish hardsigmoid "
+UNARY += "exp expm1 softplus sqr sin cos sum sum_rows mean cumsum argmax"
+GLU = "reglu geglu geglu_erf geglu_quick"
+LARGE = [30000, -30000, 5, 100] * 16
 
 
 def rope(g, mode, dims=32, factors=None, scale=1.0, yarn=0.0, start=0):
     x, positions = g.x(32, 3, 5), g.ints(start + np.array([0, 1, 7, 100, 499]))
     return g.rope_ext(x, positions, factors, dims, mode, 256, 10000.0, scale, yarn, 1.0, 32.0, 1.0)
+
+
+def rope_multi(g, mode, dims, sections):
+    x, positions = g.x(32, 3, 5), g.ints(g.random.integers(0, 500, 20))
+    lengths = (c.c_int * 4)(*sections)
+    return g.rope_multi(x, positions, None, dims, lengths, mode, 256, 1e4, 1.0, 0.0, 1.0, 32.0, 1.0)
+
+
+def experts(g, tokens, slots, type="F32"):
+    chosen = g.ints(g.random.integers(0, 6, (tokens, 2)))
+    return g.mul_mat_id(g.weight(64, 7, 6, type=type), g.x(64, slots, tokens), chosen)
+
+
+def between(g, low, high, *lengths):
+    return g.array(g.random.uniform(low, high, lengths[::-1]))
+
+
+def ssm_scan(g, width, decays):
+    x, dt, a = g.x(width, 4, 5, 2), g.x(4, 5, 2), between(g, -2, -0.1, decays, 4)
+    b, c = g.x(16, 2, 5, 2), g.x(16, 2, 5, 2)
+    return g.ssm_scan(g.x(16, width, 4, 3), x, dt, a, b, c, g.ints([2, 0]))
+
+
+def rwkv(g, count):
+    """Sources for two sequences of three tokens, the last a decay, and then the state."""
+    sources = [g.x(64, 2, 6, scale=0.1) for _ in range(count)]
+    return *sources, between(g, 0.5, 1, 64, 2, 6), g.x(64 * 64 * 2, 2)
+
+
+def wkv6(g):
+    k, v, r, decay, state = rwkv(g, 3)
+    return g.rwkv_wkv6(k, v, r, g.x(64, 2), decay, state)
+
+
+def wkv7(g):
+    r, k, v, a, b, decay, state = rwkv(g, 5)
+    return g.rwkv_wkv7(r, decay, k, v, a, b, state)
+
+
+def delta_net(g):
+    q, k, v = g.x(16, 2, 5, 2), g.x(16, 2, 5, 2, scale=0.25), g.x(16, 4, 5, 2)
+    gate, beta = between(g, -1, 0, 1, 4, 5, 2), between(g, 0, 1, 1, 4, 5, 2)
+    return g.gated_delta_net(q, k, v, gate, beta, g.x(16, 16, 4, 2), 2)
+
+
+def shuffled(g, length, rows):
+    return g.array([g.random.permutation(length) for _ in range(rows)])
 
 
 def attention(g, tokens=5, mask=None, bias=0.0, cap=0.0, streams=1):
@@ -43,7 +95,7 @@ CASES = {
     "swiglu of 150": lambda g: g.swiglu_split(g.array([-150, 150, -20, 20]), g.x(4)),
     "rms_norm": lambda g: g.rms_norm(g.x(100, 5, 2), 1e-5),
     "rms_norm with epsilon dominant": lambda g: g.rms_norm(g.x(100, 5, scale=0.01), 1e-3),
-    "rms_norm of 30,000": lambda g: g.rms_norm(g.array([30000, -30000, 5, 100] * 16), 1e-5),
+    "rms_norm of 30,000": lambda g: g.rms_norm(g.array(LARGE), 1e-5),
     "rope": lambda g: rope(g, 0),
     "rope neox": lambda g: rope(g, 2),
     "rope partial": lambda g: rope(g, 2, dims=16),
@@ -78,10 +130,83 @@ CASES = {
     "mul_mat by batched weights": lambda g: g.mul_mat(
         g.weight(64, 7, 2, type="Q4_0"), g.x(64, 5, 4)
     ),
+    "mul_mat_id": lambda g: experts(g, 5, 1),
+    "mul_mat_id by slot": lambda g: experts(g, 5, 2, "Q4_0"),
+    "mul_mat_id of one token": lambda g: experts(g, 1, 2),
+    "add_id": lambda g: g.add_id(g.x(9, 2, 3), g.weight(9, 4), g.ints([[3, 0], [1, 1], [2, 0]])),
+    "out_prod": lambda g: g.out_prod(g.x(9, 5, 2), g.x(7, 5, 4)),
+    **{op: lambda g, op=op: getattr(g, op)(g.x(150, 3, scale=2)) for op in UNARY.split()},
+    **{op: lambda g, op=op: getattr(g, op)(g.x(66, 5, scale=2)) for op in GLU.split()},
+    "floor": lambda g: g.floor(g.array([-2.5, -2, 0.25, 7.75])),
+    "ceil": lambda g: g.ceil(g.array([-2.5, -2, 0.25, 7.75])),
+    "trunc": lambda g: g.trunc(g.array([-2.5, -2, 0.25, 7.75])),
+    "round": lambda g: g.round(g.array([-2.5, -0.5, 0.25, 0.5, 2.5, 7.75, 1025])),
+    "sqrt": lambda g: g.sqrt(between(g, 0, 100, 33, 5)),
+    "log": lambda g: g.log(between(g, 0.01, 100, 33, 5)),
+    "softplus near zero": lambda g: g.softplus(g.array([-7, -7.5, -8])),
+    "gelu of 150": lambda g: g.gelu(g.array([-150, 150, -20, 20])),
+    "clamp": lambda g: g.clamp(g.x(33, 5), -0.5, 0.25),
+    "leaky_relu": lambda g: g.leaky_relu(g.x(33, 5), 0.1, False),
+    "xielu": lambda g: g.xielu(g.x(33, 5), 0.8, 0.8, 0.5, -1e-6),
+    "swiglu_oai": lambda g: g.swiglu_oai(g.x(33, 5, scale=4), g.x(33, 5, scale=4), 1.702, 7.0),
+    "add1": lambda g: g.add1(g.x(33, 5), g.x(1)),
+    "fill": lambda g: g.fill(g.x(33, 5), 2.5),
+    "arange": lambda g: g.arange(1.0, 9.0, 0.5),
+    "norm": lambda g: g.norm(g.x(100, 5, 2), 1e-5),
+    "norm of 30,000": lambda g: g.norm(g.array(LARGE), 1e-5),
+    "group_norm": lambda g: g.group_norm(g.x(5, 4, 7, 2), 3, 1e-5),
+    "group_norm of 30,000": lambda g: g.group_norm(g.array(np.reshape(LARGE, (4, 2, 8))), 2, 1e-5),
+    "l2_norm": lambda g: g.l2_norm(g.x(100, 5), 1e-6),
+    "l2_norm with epsilon dominant": lambda g: g.l2_norm(g.x(100, 5, scale=0.01), 0.5),
+    "l2_norm of zeros": lambda g: g.l2_norm(g.array([[0] * 8, [1] * 8]), 1e-12),
+    "l2_norm of 30,000": lambda g: g.l2_norm(g.array(LARGE), 1e-6),
+    "rope sections": lambda g: rope_multi(g, 8, 32, [4, 6, 6, 0]),
+    "rope interleaved": lambda g: rope_multi(g, 40, 24, [5, 4, 3, 0]),
+    "rope vision": lambda g: rope_multi(g, 24, 16, [8, 8, 0, 0]),
+    "concat": lambda g: g.concat(g.x(5, 3, 2), g.transpose(g.x(4, 5, 2)), 1),
+    "repeat": lambda g: g.repeat_4d(g.x(5, 1, 2), 10, 3, 4, 2),
+    "set": lambda g: g.set_2d(g.x(9, 6), g.x(4, 3), 36, 44),
+    "acc": lambda g: g.acc(g.x(9, 6), g.x(4, 3), 36, 216, 216, 44),
+    "pad": lambda g: g.pad_ext(g.x(5, 3, 2), 1, 2, 0, 3, 1, 0, 0, 1),
+    "pad circular": lambda g: g.pad_ext_circular(g.x(5, 3, 2), 1, 2, 0, 3, 1, 0, 0, 0),
+    "pad_reflect_1d": lambda g: g.pad_reflect_1d(g.x(9, 3), 2, 4),
+    "roll": lambda g: g.roll(g.x(9, 4, 3), 2, -1, 1, 0),
+    "tri": lambda g: g.tri(g.x(6, 6, 2), 3),
+    "diag": lambda g: g.diag(g.x(6, 1, 2)),
+    "diag_mask_inf": lambda g: g.soft_max(g.diag_mask_inf(g.x(9, 4, 2), 3)),
+    "solve_tri": lambda g: g.solve_tri(
+        g.array(np.eye(11) + np.tri(11) * g.random.random((2, 11, 11)) / 4),
+        g.x(5, 11, 2),
+        True,
+        True,
+        False,
+    ),
+    "argsort": lambda g: g.argsort(shuffled(g, 50, 3), 0),
+    "top_k": lambda g: g.sum_rows(g.cast(g.top_k(shuffled(g, 50, 3), 4), Type.F32)),
+    "im2col": lambda g: g.im2col(g.x(3, 2, 4), g.x(9, 8, 4, 2), 2, 1, 1, 0, 1, 2, True, Type.F32),
+    "im2col_3d": lambda g: g.im2col_3d(
+        g.x(3, 2, 2, 2), g.x(6, 5, 4, 4), 2, 2, 1, 1, 1, 0, 1, 1, 2, 1, Type.F32
+    ),
+    "conv_2d": lambda g: g.conv_2d_direct(g.weight(3, 2, 4, 5), g.x(9, 8, 4, 2), 2, 1, 1, 0, 1, 2),
+    "conv_2d_dw": lambda g: g.conv_2d_dw_direct(g.x(3, 2, 1, 4), g.x(9, 8, 4), 2, 1, 1, 0, 1, 1),
+    "conv_3d": lambda g: g.conv_3d_direct(
+        g.x(3, 2, 2, 6), g.x(6, 5, 4, 4), 2, 1, 1, 1, 0, 1, 1, 2, 1, 2, 2, 3
+    ),
+    "conv_transpose_1d": lambda g: g.conv_transpose_1d(g.weight(5, 3, 4), g.x(9, 4), 2, 0, 1),
+    "conv_transpose_2d": lambda g: g.conv_transpose_2d_p0(g.x(3, 2, 5, 4), g.x(6, 5, 4), 2),
+    "pool_1d": lambda g: g.pool_1d(g.x(11, 3), 1, 3, 2, 1),
+    "pool_2d": lambda g: g.pool_2d(g.x(9, 8, 3), 0, 3, 2, 2, 1, 1.0, 0.0),
     **{
-        f"mul_mat {type}": lambda g, type=type: g.mul_mat(g.weight(512, 37, type=type), g.x(512, 3))
-        for type in WEIGHT_TYPES
+        f"upscale {name}": lambda g, mode=mode: g.interpolate(g.x(5, 9, 2), 12, 4, 2, 1, mode)
+        for name, mode in {"nearest": 0, "aligned": 257, "bicubic": 2, "antialiased": 513}.items()
     },
+    "ssm_conv": lambda g: g.ssm_conv(g.x(8, 12, 2), g.weight(4, 12)),
+    "ssm_scan": lambda g: ssm_scan(g, 1, 16),
+    "ssm_scan by heads": lambda g: ssm_scan(g, 8, 1),
+    "gated_delta_net": delta_net,
+    "gated_linear_attn": lambda g: g.gated_linear_attn(*rwkv(g, 3), 0.5),
+    "rwkv_wkv6": wkv6,
+    "rwkv_wkv7": wkv7,
 }
 
 

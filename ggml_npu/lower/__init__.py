@@ -1,6 +1,22 @@
 """One function for each ggml op. The table that they fill is the set of supported ops."""
 
-from ggml_npu.lower import attention, elementwise, movement, norm, product, rope
-from ggml_npu.lower.table import LOWERINGS, lower
+from ggml_npu.lower import (  # noqa: F401  (importing a family registers its ops)
+    activation,
+    attention,
+    convolution,
+    elementwise,
+    experts,
+    movement,
+    norm,
+    product,
+    recurrence,
+    reduction,
+    resize,
+    rope,
+    sparse,
+    streams,
+    triangle,
+)
+from ggml_npu.lower.table import LOWERINGS, MOVES, lower
 
-__all__ = ["LOWERINGS", "attention", "elementwise", "lower", "movement", "norm", "product", "rope"]
+__all__ = ["LOWERINGS", "MOVES", "lower"]

@@ -1,21 +1,34 @@
-"""Arithmetic, activations and gated linear units."""
+"""Arithmetic, element by element."""
 
+import math
+
+import numpy as np
+
+from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Node
+from ggml_npu.lower.idioms import above, clamp, exp, full, pad, relu, repeat_for, where
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
 
 _BINARY = {
     "ADD": "ElementWiseAdd",
+    "ADD1": "ElementWiseAdd",
     "SUB": "ElementWiseSubtract",
     "MUL": "ElementWiseMultiply",
     "DIV": "ElementWiseDivide",
 }
-
-
-def repeat_for(g: Dataflow, x: Value, like: Value) -> Value:
-    """ggml repeats a smaller operand whole. QNN only stretches axes of length 1."""
-    return g.tile(x, [1 if n == 1 else m for n, m in zip(x.shape, like.shape, strict=True)])
+_UNARY = {
+    "ABS": "ElementWiseAbs",
+    "CEIL": "ElementWiseCeil",
+    "COS": "ElementWiseCos",
+    "FLOOR": "ElementWiseFloor",
+    "LOG": "ElementWiseLog",
+    "NEG": "ElementWiseNeg",
+    "SGN": "ElementWiseSign",
+    "SIN": "ElementWiseSin",
+    "SQRT": "ElementWiseSquareRoot",
+}
 
 
 @lowers(*_BINARY, sources=2)
@@ -24,27 +37,75 @@ def binary(g: Dataflow, node: Node) -> Value:
     return g.binary(_BINARY[node.op], a, repeat_for(g, b, a))
 
 
+# The first parameter of the ops in ggml's UNARY family is the op's own number.
+@lowers(*_UNARY, params="_")
+def unary(g: Dataflow, node: Node) -> Value:
+    return g.op(_UNARY[node.op], [g.read(node.src(0))])
+
+
 @lowers("SCALE", params="ff")
 def scale(g: Dataflow, node: Node, factor: float, bias: float) -> Value:
     return g.add(g.mul(g.read(node.src(0)), factor), bias)
 
 
-@lowers("SILU", params="_")
-def silu(g: Dataflow, node: Node) -> Value:
+@lowers("CLAMP", params="ff")
+def clamp_op(g: Dataflow, node: Node, low: float, high: float) -> Value:
+    return clamp(g, g.read(node.src(0)), low, high)
+
+
+@lowers("SQR")
+def square(g: Dataflow, node: Node) -> Value:
     x = g.read(node.src(0))
-    return g.mul(x, g.sigmoid(x))
+    return g.mul(x, x)
 
 
-def glu_halves(g: Dataflow, node: Node, swapped: int) -> tuple[Value, Value]:
+@lowers("STEP", params="_")
+def step(g: Dataflow, node: Node) -> Value:
+    return relu(g, g.op("ElementWiseSign", [g.read(node.src(0))]))
+
+
+@lowers("EXP", "EXPM1", params="_")
+def exponential(g: Dataflow, node: Node) -> Value:
+    """Where the result overflows, HTP's own op gives NaN."""
     x = g.read(node.src(0))
-    if second := node.sources[1]:
-        return x, g.read(second)
-    n = node.shape[3]
-    left, right = g.slice(x, 3, 0, n), g.slice(x, 3, n, 2 * n)
-    return (right, left) if swapped else (left, right)
+    limit = float(np.nextafter(x.dtype.type(math.log(np.finfo(x.dtype).max)), x.dtype.type(0)))
+    return where(g, above(g, x, limit), math.inf, g.add(exp(g, x), -(node.op == "EXPM1")))
 
 
-@lowers("SWIGLU", sources=2, params="_i")
-def swiglu(g: Dataflow, node: Node, swapped: int) -> Value:
-    gate, up = glu_halves(g, node, swapped)
-    return g.mul(g.mul(gate, g.sigmoid(gate)), up)
+def _truncated(g: Dataflow, x: Value) -> Value:
+    whole = g.op("ElementWiseFloor", [g.op("ElementWiseAbs", [x])])
+    return g.mul(whole, g.op("ElementWiseSign", [x]))
+
+
+@lowers("TRUNC", params="_")
+def truncate(g: Dataflow, node: Node) -> Value:
+    return _truncated(g, g.read(node.src(0)))
+
+
+@lowers("ROUND", params="_")
+def round_op(g: Dataflow, node: Node) -> Value:
+    """ggml rounds halves away from zero, and QNN to even."""
+    x = g.read(node.src(0))
+    whole = _truncated(g, x)
+    return g.add(whole, _truncated(g, g.mul(g.sub(x, whole), 2.0)))
+
+
+@lowers("FILL", params="f")
+def fill(g: Dataflow, node: Node, value: float) -> Value:
+    return full(g, node.shape, value, g.target.compute_type)
+
+
+@lowers("ARANGE", sources=0, params="f_f")
+def arange(g: Dataflow, node: Node, start: float, step: float) -> Value:
+    return g.static(node.shape, g.target.compute_type, lambda: start + step * np.arange(node.size))
+
+
+@lowers("TIMESTEP_EMBEDDING", params="ii")
+def timestep_embedding(g: Dataflow, node: Node, length: int, period: int) -> Value:
+    if g.target.compute_type == np.float16:
+        raise Unsupported.hardware("angles of up to 1,000 radians in fp16")
+    half = length // 2
+    frequencies = g.constant(float(period) ** (-np.arange(half) / half))
+    angles = g.mul(g.reshape(g.read(node.src(0)), (-1, 1)), frequencies)
+    waves = g.concat([g.op("ElementWiseCos", [angles]), g.op("ElementWiseSin", [angles])], 1)
+    return pad(g, waves, 1, 0, node.shape[3] - 2 * half)

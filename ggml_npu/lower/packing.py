@@ -7,8 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from gguf import quants
 
 from ggml_npu.ir import Type
+from ggml_npu.passes.constants import decode
 from ggml_npu.qnn.graph import Array
 
 # Codes [blocks, groups, group], then a scale and a minimum [blocks, groups] for each group.
@@ -78,9 +80,30 @@ def _q5_0(blocks: Array) -> Parts:
     return codes - 16, _half(blocks, 0), None
 
 
+@_packs(Type.Q5_1, bits=8)
+def _q5_1(blocks: Array) -> Parts:
+    codes = _fields(blocks[:, 8:], 4, 16) | _fields(blocks[:, 4:8], 1, 1) << 4
+    scale = _half(blocks, 0)
+    return codes - 16, scale, _half(blocks, 2) + 16 * scale
+
+
 @_packs(Type.Q8_0, bits=8)
 def _q8_0(blocks: Array) -> Parts:
     return blocks[:, 2:].view(np.int8), _half(blocks, 0), None
+
+
+@_packs(Type.Q2_K, bits=2, group=16)
+def _q2_k(blocks: Array) -> Parts:
+    scale = _half(blocks, 80) * (blocks[:, :16] & 15)
+    minimum = -_half(blocks, 82) * (blocks[:, :16] >> 4)
+    return _fields(blocks[:, 16:80], 2, 32) - 2, scale, minimum + 2 * scale
+
+
+@_packs(Type.Q3_K, bits=4, group=16)
+def _q3_k(blocks: Array) -> Parts:
+    codes = _fields(blocks[:, 32:96], 2, 32) | _fields(blocks[:, :32], 1, 32) << 2
+    scales = _fields(blocks[:, 96:104], 4, 8) | _fields(blocks[:, 104:108], 2, 4) << 4
+    return codes - 4, _half(blocks, 108) * (scales - 32), None
 
 
 @_packs(Type.Q4_K, bits=4)
@@ -89,7 +112,59 @@ def _q4_k(blocks: Array) -> Parts:
     return _fields(blocks[:, 16:], 4, 32) - 8, scale, minimum + 8 * scale
 
 
+@_packs(Type.Q5_K, bits=8)
+def _q5_k(blocks: Array) -> Parts:
+    codes = _fields(blocks[:, 48:], 4, 32) | _fields(blocks[:, 16:48], 1, 32) << 4
+    scale, minimum = _scales_and_minimums(blocks)
+    return codes - 16, scale, minimum + 16 * scale
+
+
 @_packs(Type.Q6_K, bits=8, group=16)
 def _q6_k(blocks: Array) -> Parts:
     codes = _fields(blocks[:, :128], 4, 64) | _fields(blocks[:, 128:192], 2, 32) << 4
     return codes - 32, _half(blocks, 208) * blocks[:, 192:208].view(np.int8), None
+
+
+# A code of these types picks from a table of sixteen small integers, which becomes the code.
+_NON_LINEAR = np.array(quants.IQ4_NL.kvalues, np.int8)
+_DOUBLED_FP4 = np.array(quants.MXFP4.kvalues, np.int8)
+
+
+@_packs(Type.IQ4_NL, bits=8)
+def _iq4_nl(blocks: Array) -> Parts:
+    return _NON_LINEAR[_fields(blocks[:, 2:], 4, 16)], _half(blocks, 0), None
+
+
+@_packs(Type.IQ4_XS, bits=8)
+def _iq4_xs(blocks: Array) -> Parts:
+    scales = _fields(blocks[:, 4:8], 4, 1) | _fields(blocks[:, 2:4], 2, 1) << 4
+    return _NON_LINEAR[_fields(blocks[:, 8:], 4, 16)], _half(blocks, 0) * (scales - 32), None
+
+
+@_packs(Type.MXFP4, bits=8)
+def _mxfp4(blocks: Array) -> Parts:
+    scale = np.ldexp(np.float32(1), blocks[:, :1].astype(np.int32) - 128)
+    return _DOUBLED_FP4[_fields(blocks[:, 1:], 4, 16)], scale, None
+
+
+@_packs(Type.NVFP4, bits=8, group=16)
+def _nvfp4(blocks: Array) -> Parts:
+    scale = quants.NVFP4.ue4m3_to_fp32(blocks[:, :4])
+    return _DOUBLED_FP4[_fields(blocks[:, 4:], 4, 8)], scale, None
+
+
+def _with_one_scale(type: Type, at: int, sign: int = 1) -> None:
+    """A type of two bits or fewer. Decoding a block whose scale is 1 gives its codes."""
+
+    @_packs(type, bits=2)
+    def split(blocks: Array) -> Parts:
+        unit = blocks.copy()
+        unit[:, at : at + 2] = np.array([sign], np.float16).view(np.uint8)
+        codes = decode(unit, type).reshape(len(blocks), -1, 32)
+        return codes, np.repeat(sign * _half(blocks, at), codes.shape[1], 1), None
+
+
+_with_one_scale(Type.Q1_0, 0)
+_with_one_scale(Type.Q2_0, 0, sign=-1)  # its codes, -1 to 2, fit two signed bits when negated
+_with_one_scale(Type.TQ1_0, 52, sign=-1)
+_with_one_scale(Type.TQ2_0, 64, sign=-1)

@@ -19,8 +19,8 @@ def is_packed(g: Dataflow, tensor: Tensor) -> bool:
 
 
 def weight(g: Dataflow, matrix: Tensor) -> Value:
-    """A two-dimensional weight, packed if the device takes it so."""
-    shape = matrix.shape[2:]
+    """All of a weight's rows as one matrix, packed if the device takes it so."""
+    shape = (matrix.size // matrix.shape[3], matrix.shape[3])
     if not is_packed(g, matrix):
         return g.reshape(g.read(matrix), shape)
     packing = PACKINGS[matrix.type]
@@ -74,3 +74,9 @@ def mul_mat(g: Dataflow, node: Node) -> Value:
     else:
         product = g.matmul(x, g.read(a), transpose_b=True)
     return ungrouped(g, product, node.shape)
+
+
+@lowers("OUT_PROD", sources=2)
+def outer_product(g: Dataflow, node: Node) -> Value:
+    a, b = g.read(node.src(0)), g.permute(g.read(node.src(1)), (0, 1, 3, 2))
+    return ungrouped(g, g.matmul(grouped(g, b, a.shape[:2]), a), node.shape)

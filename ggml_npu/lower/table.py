@@ -22,18 +22,23 @@ class Lowering:
 
 
 LOWERINGS: dict[str, Lowering] = {}
+MOVES: set[str] = set()
 
 
-def lowers(*ops: str, sources: int = 1, params: str = "") -> Callable[[_F], _F]:
+def lowers(
+    *ops: str, sources: int = 1, params: str = "", moves: bool = False
+) -> Callable[[_F], _F]:
     """Registers `function(g, node, *params)`, which returns the node's value or writes it itself.
 
     `params` has a letter for each of the op's parameters: `i` for an integer, `f` for a float, and
     `_` for one that cannot change the result. A node with more sources or parameters is refused.
+    An op that `moves` does no arithmetic on its elements, so it may be given their bits as int32.
     """
 
     def register(function: _F) -> _F:
         layout = struct.Struct("<" + params.replace("_", "4x"))
         LOWERINGS.update(dict.fromkeys(ops, Lowering(function, sources, layout)))
+        MOVES.update(ops if moves else ())
         return function
 
     return register
@@ -47,6 +52,8 @@ def lower(g: Dataflow, node: Node) -> None:
         raise Unsupported.not_written(f"{node.op} with more than {lowering.sources} sources")
     if any(node.params[lowering.params.size :]):
         raise Unsupported.not_written(f"{node.op} with a parameter of unknown meaning")
+    if node.op in MOVES and node.is_quantized and node.src(0).is_quantized:
+        raise Unsupported.hardware("moving quantised blocks without quantising them again")
     value = lowering.function(g, node, *lowering.params.unpack_from(node.params))
     if value is not None:
         g.write(node, value)

@@ -1,18 +1,21 @@
 """Reads views of the constants that are baked into a graph."""
 
+from collections.abc import Callable, Iterable
+
 import numpy as np
-from gguf import quants
+from gguf import GGMLQuantizationType, quants
 
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Tensor, Type, block_of
 from ggml_npu.qnn.graph import Array
+from ggml_npu.qnn.target import Target
 
 _PLAIN = {Type.F32: np.float32, Type.F16: np.float16, Type.I32: np.int32}
 
 
 def check_decodable(type: Type) -> None:
     try:
-        _decode(np.zeros((1, block_of(type)[1]), np.uint8), type)
+        decode(np.zeros((1, block_of(type)[1]), np.uint8), type)
     except NotImplementedError:
         raise Unsupported.not_written(f"{type.name} weights") from None
 
@@ -29,12 +32,51 @@ def blocks(tensor: Tensor) -> Array:
 
 
 def values(tensor: Tensor) -> Array:
-    return _decode(blocks(tensor), tensor.type).reshape(tensor.shape)
+    decoded = decode(blocks(tensor), tensor.type).reshape(tensor.shape)
+    return decoded.view(np.int32) if tensor.as_bits else decoded
 
 
-def _decode(data: Array, type: Type) -> Array:
+def expansion_cost(baked: Iterable[Tensor], target: Target) -> str:
+    """A line for the log, if any of these constants grows on its way to the device."""
+    width = target.compute_type.itemsize
+    grown = [root for root in baked if root.size * width > root.extent]
+    if not grown:
+        return ""
+    types = ", ".join(sorted({root.type.name for root in grown}))
+    before, after = sum(root.extent for root in grown), sum(root.size * width for root in grown)
+    return (
+        f"{before / 1e6:,.2f} MB of {types} weights expand to {after / 1e6:,.2f} MB of "
+        f"{target.compute_type} on {target.name}"
+    )
+
+
+def decode(data: Array, type: Type) -> Array:
+    """The elements of blocks, in order but in no particular shape."""
     if type in _PLAIN:
         return data.view(_PLAIN[type])
+    if type in _NOT_IN_GGUF:
+        return _NOT_IN_GGUF[type](data)
     # The decoder loops over rows in Python, so it gets few and long ones.
     rows = np.gcd(len(data), 64)
-    return quants.dequantize(data.reshape(rows, -1), type)
+    return quants.dequantize(data.reshape(rows, -1), GGMLQuantizationType(type))
+
+
+def _scaled(data: Array, bits: int, table: list[int]) -> Array:
+    """Blocks of an fp16 scale and then codes, each byte's first in its lowest bits."""
+    codes = data[:, 2:, None] >> np.arange(0, 8, bits, dtype=np.uint8) & np.uint8(2**bits - 1)
+    scale = np.ascontiguousarray(data[:, :2]).view(np.float16).astype(np.float32)
+    return np.asarray(np.array(table, np.float32)[codes] * scale[..., None])
+
+
+def _e4m3(data: Array) -> Array:
+    exponent, mantissa = np.divmod(np.arange(128), 8)
+    table = np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
+    table[-1] = np.nan
+    return np.asarray(np.concatenate([table, -table], dtype=np.float32)[data])
+
+
+_NOT_IN_GGUF: dict[Type, Callable[[Array], Array]] = {
+    Type.Q1_0: lambda data: _scaled(data, 1, [-1, 1]),
+    Type.Q2_0: lambda data: _scaled(data, 2, [-1, 0, 1, 2]),
+    Type.F8_E4M3: _e4m3,
+}

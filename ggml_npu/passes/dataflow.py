@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Node, Tensor, Type
 from ggml_npu.passes import constants
 from ggml_npu.passes.layout import Layout, extract, from_memory_order, overlay, to_memory_order
@@ -36,11 +37,14 @@ class Dataflow(Builder):
     def __init__(self, target: Target, validate: Callable[[Op], None] | None = None) -> None:
         super().__init__(target, validate)
         self.ports = Ports(self)
+        self.baked: set[Tensor] = set()  # the constants that are stored in the compute type
         self._writes: defaultdict[Tensor, list[_Write]] = defaultdict(list)
 
     # Reading
 
     def read(self, tensor: Tensor) -> Value:
+        if not tensor.size:
+            raise Unsupported.hardware("an empty operand")
         return self._read(tensor, self._writes[tensor.root])
 
     def read_indices(self, tensor: Tensor, limit: int) -> Value:
@@ -48,6 +52,12 @@ class Dataflow(Builder):
         if self._in_memory(tensor):
             return self.ports.indices(tensor, Window.whole(limit))
         return self.read(tensor)
+
+    def read_choices(self, tensor: Tensor, limit: int) -> Value:
+        """Like `read_indices` where -1 means none, and with 1 added to each."""
+        if self._in_memory(tensor):
+            return self.ports.indices(tensor, Window.skipping(limit))
+        return self.add(self.read(tensor), 1)
 
     def on_host(self, tensor: Tensor) -> Tensor:
         """Declares that C will read this tensor before the graph runs."""
@@ -85,7 +95,8 @@ class Dataflow(Builder):
         value = self.static(
             tensor.shape, working_type(self, tensor), lambda: constants.values(tensor)
         )
-        return self.shared((tensor.root, layout), value)
+        self.baked.add(tensor.root)
+        return self.shared((tensor.root, value.dtype, layout), value)
 
     def _patch(self, old: Value, layout: Layout, write: _Write, window: Window) -> Value:
         """Puts new rows into the part of a cache that a view sees, and leaves the rest unread."""

@@ -110,8 +110,28 @@ def extract(g: Builder, memory: Value, start: int, view: Layout) -> Value:
     return g.reshape(g.gather(g.reshape(memory, [-1, 1]), places), view.shape)
 
 
+def _inset(g: Builder, whole: Value, part: Value, corner: list[int], axis: int = 0) -> Value:
+    if axis == len(corner):
+        return part
+    start, stop, length = corner[axis], corner[axis] + part.shape[axis], whole.shape[axis]
+    middle = _inset(g, g.slice(whole, axis, start, stop), part, corner, axis + 1)
+    before = [g.slice(whole, axis, 0, start)] if start else []
+    after = [g.slice(whole, axis, stop, length)] if stop < length else []
+    return g.concat([*before, middle, *after], axis)
+
+
 def overlay(g: Builder, old: Value, view: Layout, new: Value, written: Layout) -> Value:
     """The view, with those of its elements that lie in `written` taken from `new`."""
+    if view.is_dense and written.is_dense:
+        start, stop = max(view.offset, written.offset), min(view.end, written.end)
+        flat = g.reshape(to_memory_order(g, new, written), [-1])
+        new = g.slice(flat, 0, start - written.offset, stop - written.offset)
+        written = Layout(start, new.shape, (1,))
+    if view.covers(written) and (box := written.box_in(view.offset, view.size)):
+        shape, ranges = box
+        part = g.reshape(to_memory_order(g, new, written), [stop - at for at, stop, _ in ranges])
+        memory = g.reshape(to_memory_order(g, old, view), shape)
+        return from_memory_order(g, _inset(g, memory, part, [at for at, _, _ in ranges]), view)
     wanted, places = view.positions().ravel(), written.positions().ravel()
     by_place = np.argsort(places, kind="stable")
     found = by_place[np.searchsorted(places, wanted, side="right", sorter=by_place) - 1]

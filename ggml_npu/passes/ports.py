@@ -14,6 +14,8 @@ from ggml_npu.wire import Port, PortKind
 
 _NATIVE = {Type.F32: np.float32, Type.F16: np.float16, Type.I32: np.int32}
 _NO_FLOAT_FORM = {Type.I8, Type.I16, Type.I64, Type.F64, Type.Q8_1, Type.Q8_K}
+# ggml's encoders for these need an importance matrix, or tables without which they abort.
+_READ_ONLY = {type for type in Type if type.name.startswith(("IQ1", "IQ2", "IQ3"))}
 _MOST_BYTES = 2**32 - 1
 
 
@@ -31,6 +33,11 @@ class Window:
     def whole(rows: int) -> "Window":
         return Window(rows, 0, rows, rows, 1)
 
+    @staticmethod
+    def skipping(rows: int) -> "Window":
+        """All rows, after one more that has the number -1."""
+        return Window(rows, 0, rows + 1, rows + 1, 1)
+
     @property
     def rows(self) -> int:
         return self.count * self.width
@@ -40,7 +47,7 @@ def stored_type(tensor: Tensor) -> DType:
     """The type of a tensor's port. C converts the types that QNN lacks to and from float32."""
     if tensor.type in _NO_FLOAT_FORM:
         raise Unsupported.not_written(f"{tensor.type.name} values")
-    dtype = np.dtype(_NATIVE.get(tensor.type, np.float32))
+    dtype = np.dtype(np.int32 if tensor.as_bits else _NATIVE.get(tensor.type, np.float32))
     if tensor.size * dtype.itemsize > _MOST_BYTES:
         raise Unsupported.hardware("a tensor of 4 GB or more")
     return dtype
@@ -73,7 +80,7 @@ class Ports:
             order = [0, 1, 2, 3]
         value = g.input([tensor.shape[axis] for axis in order], dtype)
         port = Port(value, PortKind.VIEW, tensor, tensor.shape, order, converts=converts)
-        value = g.cast(self._add((tensor.root, tensor.type, layout), port), working_type(g, tensor))
+        value = g.cast(self._add((tensor.root, dtype, layout), port), working_type(g, tensor))
         return from_memory_order(g, value, layout) if order == layout.order else value
 
     def _cover(self, tensor: Tensor, layout: Layout) -> tuple[int, Value] | None:
@@ -87,7 +94,7 @@ class Ports:
             return None
         value = self._g.input(box[0], stored_type(tensor))
         port = Port(value, PortKind.RANGE, tensor.root, (1, 1, 1, value.size), args=[start * size])
-        return start, self._add((tensor.root, tensor.type, start, value.shape), port)
+        return start, self._add((tensor.root, value.dtype, start, value.shape), port)
 
     def indices(self, tensor: Tensor, window: Window) -> Value:
         """Row numbers within a window. A row outside it gets the number after its last."""
@@ -111,6 +118,8 @@ class Ports:
 
     def write(self, tensor: Tensor, value: Value, indices: Tensor | None) -> None:
         """Outputs are committed in the order of these calls."""
+        if tensor.type in _READ_ONLY:
+            raise Unsupported.not_written(f"{tensor.type.name} results")
         kind = PortKind.ROWS if indices else PortKind.VIEW
         result = self._g.output(value, stored_type(tensor))
         converts = tensor.type not in _NATIVE

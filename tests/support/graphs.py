@@ -41,7 +41,7 @@ class Graph:
         self.on_qnn = on_qnn
         self.random = np.random.default_rng(seed)
         self.leaves = []
-        self._contents = []
+        self.contents = []
         self._buffers = []
         self._contexts = [
             ggml.ggml_init(ggml.ggml_init_params(1 << 22, None, True)) for _ in range(3)
@@ -104,7 +104,7 @@ class Graph:
         context = self._weights if weight else self._inputs
         leaf = self.ggml.ggml_new_tensor(context, Type[type], values.ndim, lengths)
         self.leaves.append(leaf)
-        self._contents.append(stored)
+        self.contents.append(stored)
         return leaf
 
     def x(self, *lengths, type="F32", scale=1.0):
@@ -127,7 +127,7 @@ class Graph:
                 self._buffers.append(buffer)
                 if context == self._weights:
                     self.ggml.ggml_backend_buffer_set_usage(buffer, 1)
-        for leaf, stored in zip(self.leaves, self._contents, strict=True):
+        for leaf, stored in zip(self.leaves, self.contents, strict=True):
             self.set(leaf, stored)
 
     # Running

@@ -30,7 +30,8 @@ def quantize(values, type):
     values = np.ascontiguousarray(values, np.float32)
     stored = np.zeros(gguf.quant_shape_to_byte_shape(values.shape, type), np.uint8)
     length = values.shape[-1]
-    _quantizer()(
-        type, values.ctypes.data, stored.ctypes.data, 0, values.size // length, length, None
-    )
+    importance = np.ones(length, np.float32)
+    needed = importance.ctypes.data if type.name.startswith(("IQ1", "IQ2")) else None
+    rows = values.size // length
+    _quantizer()(type, values.ctypes.data, stored.ctypes.data, 0, rows, length, needed)
     return stored, gguf.dequantize(stored, type).reshape(values.shape)

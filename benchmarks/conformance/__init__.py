@@ -1,0 +1,1 @@
+"""Runs upstream's own test programs against the plugin: `make conformance`."""

@@ -1,0 +1,63 @@
+"""Sums and orderings."""
+
+import numpy as np
+
+from ggml_npu.ir import Node
+from ggml_npu.lower.idioms import pad, total
+from ggml_npu.lower.table import lowers
+from ggml_npu.passes.dataflow import Dataflow
+from ggml_npu.qnn.graph import Value
+
+_RUN = 64  # how many elements one triangular product adds up
+
+
+@lowers("SUM", "SUM_ROWS")
+def sum_op(g: Dataflow, node: Node) -> Value:
+    return total(g, g.reshape(g.read(node.src(0)), (node.size, -1)))
+
+
+@lowers("MEAN")
+def mean(g: Dataflow, node: Node) -> Value:
+    return g.reduce("ReduceMean", g.read(node.src(0)))
+
+
+def _running_sums(g: Dataflow, x: Value) -> Value:
+    """HTP's CumulativeSum rounds after every element. A product rounds once."""
+    rows, length = x.shape
+    if length <= _RUN:
+        return g.linear(x, g.constant(np.tri(length)))
+    runs = g.reshape(pad(g, x, 1, 0, -length % _RUN), (rows, -1, _RUN))
+    within = g.linear(runs, g.constant(np.tri(_RUN)))
+    ends = g.reshape(g.slice(within, 2, _RUN - 1, _RUN), (rows, -1))
+    before = g.reshape(_running_sums(g, pad(g, ends, 1, 1, -1)), (rows, -1, 1))
+    return g.slice(g.reshape(g.add(within, before), (rows, -1)), 1, 0, length)
+
+
+@lowers("CUMSUM")
+def cumulative_sum(g: Dataflow, node: Node) -> Value:
+    return _running_sums(g, g.reshape(g.read(node.src(0)), (-1, node.shape[3])))
+
+
+@lowers("ARGMAX")
+def argmax(g: Dataflow, node: Node) -> Value:
+    rows = g.reshape(g.read(node.src(0)), (node.size, -1))
+    return g.op("Argmax", [rows], [node.size], np.int32, axis=1, keep_dims=False)
+
+
+def _largest(g: Dataflow, x: Value, count: int) -> Value:
+    """The places of each row's largest elements, in descending order."""
+    rows = g.reshape(x, (-1, x.shape[3]))
+    shape = (rows.shape[0], count)
+    results = [Value(shape, x.dtype), Value(shape, np.dtype(np.int32))]
+    return g.multi_op("TopK", [rows], results, k=count)[1]
+
+
+@lowers("TOP_K")
+def top_k(g: Dataflow, node: Node) -> Value:
+    return _largest(g, g.read(node.src(0)), node.shape[3])
+
+
+@lowers("ARGSORT", params="i")
+def argsort(g: Dataflow, node: Node, descending: int) -> Value:
+    x = g.read(node.src(0))
+    return _largest(g, x if descending else g.op("ElementWiseNeg", [x]), node.shape[3])

@@ -1,0 +1,44 @@
+"""Triangular and diagonal matrices."""
+
+import numpy as np
+
+from ggml_npu.ir import Node
+from ggml_npu.lower.idioms import total, where
+from ggml_npu.lower.table import lowers
+from ggml_npu.passes.dataflow import Dataflow
+from ggml_npu.qnn.graph import Array, Value
+
+_KEEPS = (np.less_equal, np.less, np.greater_equal, np.greater)  # by row and column
+
+
+def _only(g: Dataflow, x: Value, kept: Array) -> Value:
+    """Zeros elsewhere, even in place of an infinity."""
+    return where(g, g.constant(kept[None, None], np.bool_), x, 0.0)
+
+
+@lowers("TRI", params="i")
+def triangle(g: Dataflow, node: Node, kind: int) -> Value:
+    return _only(g, g.read(node.src(0)), _KEEPS[kind](*np.indices(node.shape[2:])))
+
+
+@lowers("DIAG")
+def diagonal(g: Dataflow, node: Node) -> Value:
+    return _only(g, g.tile(g.read(node.src(0)), node.shape), np.eye(node.shape[3], dtype=bool))
+
+
+@lowers("DIAG_MASK_INF", params="i")
+def causal_mask(g: Dataflow, node: Node, past: int) -> Value:
+    seen = np.tri(node.shape[2], node.shape[3], past, dtype=bool)[None, None]
+    return where(g, g.constant(seen, np.bool_), g.read(node.src(0)), -np.inf)
+
+
+@lowers("SOLVE_TRI", sources=2)
+def solve_triangular(g: Dataflow, node: Node) -> Value:
+    """Inverts the blocks on the diagonal, doubling their size until one is the whole matrix."""
+    a, n = g.read(node.src(0)), node.shape[2]
+    row, column = np.indices((n, n))
+    inverse = g.div(g.constant(np.eye(n)[None, None]), total(g, _only(g, a, row == column)))
+    for level in range((n - 1).bit_length()):
+        corners = _only(g, a, (row > column) & ((row ^ column) >> level == 1))
+        inverse = g.sub(inverse, g.matmul(inverse, g.matmul(corners, inverse)))
+    return g.matmul(inverse, g.read(node.src(1)))
