@@ -69,7 +69,7 @@ class Host:
             fcntl.flock(lock, fcntl.LOCK_EX)
             if not result.exists():
                 print(f"Building {name} for {self.package}, once.", file=sys.stderr)
-                tree, partial = self._tree(), self.folder / "partial"
+                tree, partial = self.tree(), self.folder / "partial"
                 command = [*compiler, *(str(tree / source) for source in sources)]
                 command += [f"-I{tree / folder}" for folder in self.includes]
                 command += ["-O1", "-pthread", "-o", str(partial), "-Wl,--as-needed"]
@@ -81,7 +81,7 @@ class Host:
                 partial.rename(result)
         return result
 
-    def _tree(self) -> Path:
+    def tree(self) -> Path:
         tree = self.folder / "source"
         if not tree.exists():
             with tempfile.TemporaryDirectory(dir=self.folder) as scratch:

@@ -62,6 +62,13 @@ def total(g: Builder, x: Value, axis: int = -1) -> Value:
     return x if x.shape[axis] == 1 else g.reduce("ReduceSum", x, axis)
 
 
+def mean(g: Builder, x: Value) -> Value:
+    """Of each row. On QNN's CPU backend, ReduceMean's last bit depends on where its buffer lies."""
+    if x.dtype == np.float16:  # the sum may overflow
+        return g.reduce("ReduceMean", x)
+    return g.mul(total(g, x), 1 / x.shape[-1])
+
+
 def exp(g: Builder, x: Value) -> Value:
     return g.op("ElementWiseExp", [x])
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ggml_npu.ir import Node
+from ggml_npu.lower.idioms import mean, total
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
@@ -12,7 +13,7 @@ from ggml_npu.qnn.graph import Value
 def rms_norm(g: Dataflow, node: Node, epsilon: float) -> Value:
     x = g.read(node.src(0))
     if not g.target.has_rms_norm:
-        mean_square = g.reduce("ReduceMean", g.mul(x, x))
+        mean_square = mean(g, g.mul(x, x))
         return g.mul(x, g.op("ElementWiseRsqrt", [g.add(mean_square, epsilon)]))
     # Squares of real activations overflow fp16; HTP's own op copes. QAIRT 2.47 needs the bias.
     gain, bias = g.constant(np.ones(x.shape[3])), g.constant(np.zeros(x.shape[3]))
@@ -49,5 +50,5 @@ def l2_norm(g: Dataflow, node: Node, epsilon: float) -> Value:
     x = g.read(node.src(0))
     if g.target.compute_type == np.float16:  # HTP's op compares epsilon with the sum of squares
         return g.op("L2Norm", [x], epsilon=epsilon**2, axis=3)
-    length = g.op("ElementWiseSquareRoot", [g.reduce("ReduceSum", g.mul(x, x))])
+    length = g.op("ElementWiseSquareRoot", [total(g, g.mul(x, x))])
     return g.div(x, g.maximum(length, epsilon))

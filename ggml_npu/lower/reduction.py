@@ -3,7 +3,7 @@
 import numpy as np
 
 from ggml_npu.ir import Node
-from ggml_npu.lower.idioms import pad, total
+from ggml_npu.lower.idioms import mean, pad, total
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
@@ -17,8 +17,8 @@ def sum_op(g: Dataflow, node: Node) -> Value:
 
 
 @lowers("MEAN")
-def mean(g: Dataflow, node: Node) -> Value:
-    return g.reduce("ReduceMean", g.read(node.src(0)))
+def mean_op(g: Dataflow, node: Node) -> Value:
+    return mean(g, g.read(node.src(0)))
 
 
 def _running_sums(g: Dataflow, x: Value) -> Value:

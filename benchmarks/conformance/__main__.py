@@ -1,0 +1,120 @@
+"""The command behind `make conformance`."""
+
+import re
+import subprocess
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+
+from benchmarks.conformance import archs, ops, report
+from benchmarks.conformance.ops import Outcome
+from benchmarks.conformance.programs import HOSTS, WORK
+from benchmarks.conformance.running import shuffled
+
+
+def _shard(_context: click.Context, _option: click.Parameter, text: str) -> Callable[[str], bool]:
+    match = re.fullmatch(r"(\d+)/(\d+)", text)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise click.BadParameter("give a shard and their number, such as 1/4")
+    return lambda name: shuffled(name) % int(match[2]) == int(match[1]) - 1
+
+
+def _sweep_options(command: Callable[..., None]) -> Callable[..., None]:
+    path = click.Path(path_type=Path)
+    for option in (
+        click.option("--device", type=click.Choice(["cpu", "htp"]), default="cpu"),
+        click.option("--shard", "in_shard", default="1/1", callback=_shard, help="Such as 1/4."),
+        click.option("--again", type=click.Choice(["failed", "all"]), help="Do not resume these."),
+        click.option("--patience", default=600.0, help="Seconds that one case may take."),
+        click.option("--results", "folder", type=path, default=WORK / "conformance"),
+        click.option("--write", "page", type=path, help="The page that gets the table."),
+        click.argument("names", nargs=-1),
+    ):
+        command = option(command)
+    return command
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.exceptions.Exit:
+            raise
+        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Group)
+def main() -> None:
+    """Runs upstream's test programs on QNN. A sweep resumes where the last one stopped."""
+
+
+@main.command("ops")
+@_sweep_options
+@click.option("--api", type=click.IntRange(2, 3), default=3, help="The host's backend API.")
+@click.option("--sample", type=click.IntRange(1), help="Only this many cases of each op.")
+@click.option("--most-work", type=float, default=float("inf"), help="Leave out larger cases.")
+def ops_command(
+    names: tuple[str, ...],
+    device: str,
+    in_shard: Callable[[str], bool],
+    again: str | None,
+    patience: float,
+    folder: Path,
+    page: Path | None,
+    api: int,
+    sample: int | None,
+    most_work: float,
+) -> None:
+    """test-backend-ops, for the ops in NAMES or for all."""
+    sweep = ops.Sweep(HOSTS[api], device, folder.expanduser(), patience)
+    if page and (again == "all" or not sweep.claims):
+        sweep.ask_support(names if sweep.claims else ())
+    cases = [c for c in sweep.cases if (not names or c.op in names) and not sweep.is_refused(c)]
+    cases = ops.sample(cases, sample) if sample else cases
+    cases = [case for case in cases if case.work <= most_work and in_shard(case.name)]
+    redo = {None: [], "failed": [Outcome.FAILED, Outcome.UNFINISHED], "all": list(Outcome)}[again]
+    sweep.run([case for case in cases if sweep.outcome(case) in (None, *redo)])
+
+    counts = Counter(str(sweep.outcome(case)) for case in cases)
+    click.echo(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))
+    if not any(counts[each] for each in (*ops.GOOD, Outcome.FAILED)):
+        raise click.ClickException("no case ran. Check the op names, and that the device starts.")
+    if page:
+        report.publish(page.expanduser(), f"ops on {device}", report.op_table(sweep))
+    if counts[Outcome.FAILED]:
+        raise click.ClickException(f"some cases failed. {sweep.results.path} says how.")
+
+
+@main.command("archs")
+@_sweep_options
+def archs_command(
+    names: tuple[str, ...],
+    device: str,
+    in_shard: Callable[[str], bool],
+    again: str | None,
+    patience: float,
+    folder: Path,
+    page: Path | None,
+) -> None:
+    """test-llama-archs, for the architectures in NAMES or for all."""
+    sweep = archs.Sweep(HOSTS[3], device, folder.expanduser(), patience)
+    names = tuple(filter(in_shard, names or archs.list_architectures(sweep.host)))
+    for name in names:
+        if name not in sweep.results or again == "all" or (again and sweep.has_failed(name)):
+            sweep.run(name)
+    failed = [name for name in names if sweep.has_failed(name)]
+    click.echo(f"{len(sweep.rows(names))} configurations ran")
+    if not sweep.rows(names) and not failed:
+        raise click.ClickException("no model ran. Check the names, and that the device starts.")
+    if page:
+        report.publish(page.expanduser(), f"models on {device}", report.architecture_table(sweep))
+    if failed:
+        raise click.ClickException(f"these failed: {', '.join(failed)}")
+
+
+if __name__ == "__main__":
+    main()

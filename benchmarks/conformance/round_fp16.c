@@ -1,0 +1,85 @@
+// Preloaded into test-backend-ops, to tell whether a case fails only because its data does not fit
+// fp16. Both backends get inputs rounded to fp16, and both results are rounded before upstream
+// compares them. Rounding makes ties, so two orderings that pick equal values count as the same.
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "ggml-backend.h"
+
+typedef struct ggml_tensor tensor;
+
+// Both backends keep their tensors in this process's memory.
+static void *element(const tensor *t, int64_t index) {
+    char *at = t->data;
+    for (int axis = 0; axis < GGML_MAX_DIMS; index /= t->ne[axis++]) at += index % t->ne[axis] * t->nb[axis];
+    return at;
+}
+
+static float rounded(float x) { return ggml_fp16_to_fp32(ggml_fp32_to_fp16(x)); }
+
+static void round_tensor(const tensor *t) {
+    for (int64_t i = 0; t->type == GGML_TYPE_F32 && i < ggml_nelements(t); i++) {
+        float *x = element(t, i);
+        *x = rounded(*x);
+    }
+    for (int64_t i = 0; t->type == GGML_TYPE_BF16 && i < ggml_nelements(t); i++) {
+        ggml_bf16_t *x = element(t, i);
+        *x = ggml_fp32_to_bf16(rounded(ggml_bf16_to_fp32(*x)));
+    }
+}
+
+static int ascending(const void *a, const void *b) {
+    return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
+}
+
+// The values that one row of indices picks. False if an index is out of range or comes twice.
+static bool picked(const tensor *t, int64_t row, int64_t count, float *values) {
+    int64_t length = t->src[0]->ne[0];
+    bool *seen = calloc((size_t)length, sizeof *seen), valid = seen;
+    for (int64_t i = 0; valid && i < count; i++) {
+        int32_t index = *(int32_t *)element(t, row * count + i);
+        if (!(valid = index >= 0 && index < length && !seen[index])) break;
+        seen[index] = true;
+        values[i] = *(float *)element(t->src[0], row * length + index);
+    }
+    free(seen);
+    if (valid && t->op == GGML_OP_TOP_K) qsort(values, (size_t)count, sizeof *values, ascending);
+    return valid;
+}
+
+static void break_ties_alike(tensor *ours, const tensor *theirs) {
+    int64_t count = ours->op == GGML_OP_ARGMAX ? 1 : ours->ne[0];
+    float *values = calloc(2 * (size_t)count, sizeof *values);
+    for (int64_t row = 0; values && row < ggml_nelements(ours) / count; row++) {
+        bool same = picked(ours, row, count, values) && picked(theirs, row, count, values + count);
+        for (int64_t i = 0; same && i < count; i++) same = values[i] == values[count + i];
+        if (same) memcpy(element(ours, row * count), element(theirs, row * count), (size_t)count * 4);
+    }
+    free(values);
+}
+
+static ggml_backend_eval_callback upstream_compare;
+
+static bool compare(int index, tensor *ours, tensor *theirs, void *data) {
+    round_tensor(ours);
+    round_tensor(theirs);
+    if (ours->op == GGML_OP_ARGSORT || ours->op == GGML_OP_TOP_K || ours->op == GGML_OP_ARGMAX)
+        break_ties_alike(ours, theirs);
+    return upstream_compare(index, ours, theirs, data);
+}
+
+bool ggml_backend_compare_graph_backend(ggml_backend_t ours, ggml_backend_t theirs, struct ggml_cgraph *graph,
+                                        ggml_backend_eval_callback callback, void *data,
+                                        const tensor *const *nodes, size_t count) {
+    for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+        for (int j = 0; j < GGML_MAX_SRC; j++) {
+            const tensor *source = ggml_graph_node(graph, i)->src[j];
+            if (source && source->op == GGML_OP_NONE) round_tensor(source);
+        }
+    }
+    __typeof__(ggml_backend_compare_graph_backend) *real = dlsym(RTLD_NEXT, __func__);
+    upstream_compare = callback;
+    return real(ours, theirs, graph, compare, data, nodes, count);
+}
