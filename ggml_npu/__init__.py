@@ -1,7 +1,61 @@
 """Run GGUF models on Qualcomm's NPU through QNN, in an unmodified llama.cpp."""
 
-from ggml_npu.errors import NpuError
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.hosts.bindings import register
 from ggml_npu.runtime import plugin_path, stats
 
-__all__ = ["NpuError", "plugin_path", "register", "stats"]
+if TYPE_CHECKING:
+    from ggml_npu.ir import Node
+    from ggml_npu.library.builder import Builder
+    from ggml_npu.library.model import Model
+    from ggml_npu.library.spec import TensorSpec
+    from ggml_npu.library.tensor import Tensor
+    from ggml_npu.lower.table import lowers
+    from ggml_npu.passes.dataflow import Dataflow
+    from ggml_npu.qnn.graph import Value
+    from ggml_npu.qnn.quantization import Quantization
+
+__all__ = [
+    "Builder",
+    "Dataflow",
+    "Model",
+    "Node",
+    "NpuError",
+    "Quantization",
+    "Tensor",
+    "TensorSpec",
+    "Unsupported",
+    "Value",
+    "lowers",
+    "plugin_path",
+    "register",
+    "stats",
+]
+
+# These need NumPy, which takes longer to import than most commands take to run.
+_LAZY = {
+    "Builder": "library.builder",
+    "Dataflow": "passes.dataflow",
+    "Model": "library.model",
+    "Node": "ir",
+    "Quantization": "qnn.quantization",
+    "Tensor": "library.tensor",
+    "TensorSpec": "library.spec",
+    "Value": "qnn.graph",
+    "lowers": "lower.table",
+}
+
+if not TYPE_CHECKING:  # a type checker would take any name for one of ours
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'ggml_npu' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"ggml_npu.{_LAZY[name]}"), name)
+        return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The public library: tensors, a graph builder, and compiled models."""

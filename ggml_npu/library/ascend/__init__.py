@@ -1,0 +1,1 @@
+"""Huawei's Ascend NPUs, through AscendCL. Not yet run on CANN."""

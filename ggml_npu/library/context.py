@@ -1,0 +1,135 @@
+"""Runs the graphs of a QNN context binary. Python describes the arrays, and C binds them."""
+
+import ctypes as c
+import math
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+
+from ggml_npu import runtime
+from ggml_npu.errors import NpuError, Unsupported
+from ggml_npu.library import native
+from ggml_npu.library.spec import TensorSpec
+from ggml_npu.library.system import BinaryInfo, GraphInfo
+from ggml_npu.qnn import abi
+from ggml_npu.qnn.graph import Array, Graph, Shape, Value
+from ggml_npu.qnn.marshal import Marshal
+
+_AXES = 4  # of a binding
+
+
+class Context:
+    """A loaded binary. It is freed when the last of its drivers closes."""
+
+    def __init__(self, binary: bytes, info: BinaryInfo) -> None:
+        self.info = info
+        self._handle = c.c_void_p()
+        self._graphs: dict[str, tuple[c.c_void_p, Marshal]] = {}
+        self._users = 0
+        self._lock = threading.RLock()  # the collector may close a model inside another's call
+        kind = native.start(info.device).kind
+        if status := native.library().npu_model_open(kind, binary, len(binary), self._handle):
+            raise NpuError(
+                f"{status.decode(errors='replace')}. It may be cut short or damaged, or be for "
+                f"another SoC or a newer QNN: QNN {info.build} compiled it, and this is "
+                f"{runtime.start(kind.decode()).description}."
+            )
+
+    def acquire(self, graph: GraphInfo) -> c.c_void_p:
+        with self._lock:
+            self._users += 1
+            try:
+                if graph.name not in self._graphs:
+                    self._graphs[graph.name] = self._open(graph)
+            except BaseException:
+                self.release()
+                raise
+            return self._graphs[graph.name][0]
+
+    def release(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                native.library().npu_model_close(self._handle)
+
+    def _open(self, graph: GraphInfo) -> tuple[c.c_void_p, Marshal]:
+        values = tuple(map(_value, graph.inputs + graph.outputs))
+        marshal = Marshal(Graph(values[: len(graph.inputs)], values[len(graph.inputs) :], ()))
+        tensors = (abi.Tensor * len(values))(*map(marshal.tensor, values))
+        for tensor, tensor_id in zip(tensors, graph.ids, strict=True):
+            tensor.id = tensor_id
+        dense = b"".join(
+            native.BINDING.pack(0, *_dense(v.shape, v.dtype.itemsize), 0) for v in values
+        )
+        handle, name = c.c_void_p(), graph.name.encode()
+        add = native.library().npu_model_graph
+        runtime.check(add(self._handle, name, tensors, dense, len(values), handle))
+        return handle, marshal  # C points at the marshal's memory
+
+
+class QnnDriver:
+    batch_sizes: tuple[int, ...] = ()
+
+    def __init__(self, context: Context, graph: GraphInfo) -> None:
+        self.device = context.info.device
+        self.graph, self.graphs = graph.name, tuple(each.name for each in context.info.graphs)
+        self.inputs, self.outputs = graph.inputs, graph.outputs
+        self._context = context
+        self._handle = context.acquire(graph)
+        self._layouts = [_dense(s.shape, s.dtype.itemsize) for s in self.inputs + self.outputs]
+        self._run = native.library().npu_graph_run
+
+    def run(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> list[Array]:
+        arrays = [a if _is_bindable(a) else a.copy() for a in inputs]
+        in_place = [False] * len(arrays)
+        for spec, given in zip(self.outputs, out, strict=True):
+            if given is not None and _is_bindable(given):
+                arrays.append(given)
+            else:
+                arrays.append(np.empty(spec.shape, spec.dtype))
+            in_place.append(arrays[-1] is given)
+
+        pack = native.BINDING.pack
+        bindings = [
+            pack(array.ctypes.data, *(dense if array.flags.c_contiguous else _strided(array)), flag)
+            for array, dense, flag in zip(arrays, self._layouts, in_place, strict=True)
+        ]
+        runtime.check(self._run(self._handle, b"".join(bindings)))
+
+        results = arrays[len(inputs) :]
+        for index, given in enumerate(out):
+            if given is not None and given is not results[index]:
+                given[...] = results[index]
+                results[index] = given
+        return results
+
+    def select(self, graph: str) -> "QnnDriver":
+        return QnnDriver(self._context, self._context.info.graphs[self.graphs.index(graph)])
+
+    def close(self) -> None:
+        self._context.release()
+
+
+def _value(spec: TensorSpec) -> Value:
+    value = Value(spec.shape, spec.dtype, quantization=spec.quantization, name=spec.name)
+    if not 0 < value.nbytes < 1 << 32:
+        raise Unsupported.not_written(f"{spec.name!r}, a tensor of {value.nbytes} bytes")
+    return value
+
+
+def _is_bindable(array: Array) -> bool:
+    flags = array.flags
+    return flags.aligned and (flags.c_contiguous or array.ndim <= _AXES)
+
+
+def _dense(shape: Shape, itemsize: int) -> Shape:
+    """A binding's lengths and strides. Its outermost axis stands for all that remain."""
+    inner = (*shape[::-1], 1, 1, 1)[: _AXES - 1]
+    lengths = (*inner, math.prod(shape[: 1 - _AXES]))
+    return (*lengths, *(itemsize * math.prod(lengths[:axis]) for axis in range(_AXES)))
+
+
+def _strided(array: Array) -> Shape:
+    missing = _AXES - array.ndim
+    return (*array.shape[::-1], *[1] * missing, *array.strides[::-1], *[0] * missing)

@@ -1,0 +1,123 @@
+"""A compiled model, whichever runtime it is for."""
+
+import threading
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+from ggml_npu.errors import NpuError
+from ggml_npu.library import arguments
+from ggml_npu.library.ascend.driver import AscendDriver
+from ggml_npu.library.context import Context, QnnDriver
+from ggml_npu.library.source import Source, identify, reading
+from ggml_npu.library.spec import IMAGE_LAYOUTS, Driver, TensorSpec
+from ggml_npu.qnn.graph import Array
+
+Layouts = str | Mapping[str, str] | None
+
+
+class Model:
+    """A QNN context binary or an Ascend `.om` model, on its device. Threads can share one."""
+
+    def __init__(self, driver: Driver, layout: Layouts = None) -> None:
+        self._driver = driver
+        self._lock = threading.Lock()
+        self._close = weakref.finalize(self, _close, driver, self._lock)
+        try:
+            specs = _with_layouts(driver.inputs + driver.outputs, layout)
+        except BaseException:
+            self.close()
+            raise
+        self.inputs: tuple[TensorSpec, ...] = specs[: len(driver.inputs)]
+        self.outputs: tuple[TensorSpec, ...] = specs[len(driver.inputs) :]
+        self.device = driver.device
+        self.graph = driver.graph  # the one that `infer` runs
+        self.graphs = driver.graphs
+        self.batch_sizes = driver.batch_sizes  # what a length of -1 may be
+
+    @classmethod
+    def load(
+        cls,
+        source: Source,
+        *,
+        graph: str | None = None,
+        layout: Layouts = None,
+        device_id: int = 0,
+    ) -> Self:
+        """Loads a file or its bytes. Of several graphs, it runs the first unless told otherwise.
+
+        QNN's binaries do not say what their axes mean. `layout` does: "NCHW" or "NHWC" for every
+        tensor with four axes, or a mapping from names to those.
+        """
+        with reading(source) as data:
+            if info := identify(data):
+                if device_id != 0:
+                    raise ValueError(f"QNN has only device 0, not {device_id}")
+                position = _position(graph, [each.name for each in info.graphs])
+                return cls(QnnDriver(Context(data, info), info.graphs[position]), layout)
+            _position(graph, AscendDriver.graphs)
+            return cls(AscendDriver(data, device_id), layout)
+
+    def select(self, graph: str, *, layout: Layouts = None) -> Self:
+        """Another of `graphs`, on the weights that are loaded already. Close each model."""
+        with self._lock:
+            self._check_open()
+            _position(graph, self.graphs)
+            driver = self._driver.select(graph)
+        return type(self)(driver, layout)
+
+    def infer(self, /, *inputs: Any, out: Any = None, **named: Any) -> dict[str, Array]:
+        """Runs on arrays or tensors, given by position, by keyword or as one mapping.
+
+        The results are new arrays, except those that `out` supplies: a mapping, a list or one
+        array. The device writes those directly where it can, so a failed run may change them.
+        """
+        with self._lock:
+            self._check_open()
+            arrays = arguments.inputs(self.inputs, inputs, named)
+            results = self._driver.run(arrays, arguments.outputs(self.outputs, out))
+        return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
+
+    def close(self) -> None:
+        """Waits for a run in another thread, then frees the device. It can be called again."""
+        self._close()
+
+    def _check_open(self) -> None:
+        if not self._close.alive:
+            raise NpuError("the model is closed. Load it again.")
+
+    def __enter__(self) -> Self:
+        self._check_open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        inputs, outputs = ([spec.name for spec in of] for of in (self.inputs, self.outputs))
+        return f"<Model {inputs} -> {outputs} on {self.device}>"
+
+
+def _close(driver: Driver, lock: "threading.Lock") -> None:
+    with lock:
+        driver.close()
+
+
+def _position(graph: str | None, graphs: Sequence[str]) -> int:
+    if graph is not None and graph not in graphs:
+        raise ValueError(
+            f"the model has no graph {graph!r}. It has {', '.join(map(repr, graphs))}."
+        )
+    return 0 if graph is None else graphs.index(graph)
+
+
+def _with_layouts(specs: Sequence[TensorSpec], layout: Layouts) -> tuple[TensorSpec, ...]:
+    images = [spec.name for spec in specs if len(spec.shape) == 4]
+    by_name = dict.fromkeys(images, layout) if isinstance(layout, str) else layout or {}
+    for word in [layout] if isinstance(layout, str) else by_name.values():
+        if word not in IMAGE_LAYOUTS:
+            raise ValueError(f"a layout is NCHW or NHWC, not {word!r}")
+    if unknown := by_name.keys() - images:
+        raise ValueError(f"the model has no input or output {min(unknown)!r} with four axes")
+    return tuple(replace(spec, layout=by_name.get(spec.name, spec.layout)) for spec in specs)

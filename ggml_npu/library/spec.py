@@ -1,0 +1,63 @@
+"""What a model says about its inputs and outputs, and what it needs from a runtime."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from ggml_npu.qnn.graph import Array, DType, Shape
+from ggml_npu.qnn.quantization import Quantization
+
+IMAGE_LAYOUTS = ("NCHW", "NHWC")
+
+
+@dataclass(frozen=True)
+class TensorSpec:
+    """A model's input or output. A length of -1 follows the batch size.
+
+    `batch`, `channel`, `height` and `width` are None unless the layout is NCHW or NHWC.
+    """
+
+    name: str
+    shape: Shape
+    dtype: DType
+    quantization: Quantization | None = None
+    layout: str = "ND"  # dense, with axes of no stated meaning
+
+    @property
+    def batch(self) -> int | None:
+        return self._length("N")
+
+    @property
+    def channel(self) -> int | None:
+        return self._length("C")
+
+    @property
+    def height(self) -> int | None:
+        return self._length("H")
+
+    @property
+    def width(self) -> int | None:
+        return self._length("W")
+
+    def _length(self, letter: str) -> int | None:
+        known = self.layout in IMAGE_LAYOUTS and len(self.shape) == 4
+        return self.shape[self.layout.index(letter)] if known else None
+
+
+class Driver(Protocol):
+    """One loaded graph. `Model` checks the arguments, and lets one thread in at a time."""
+
+    device: str
+    graph: str
+    graphs: tuple[str, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    batch_sizes: tuple[int, ...]
+
+    def run(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> list[Array]:
+        """The outputs: those of `out`, and new arrays where it has None."""
+
+    def select(self, graph: str) -> "Driver":
+        """Another of `graphs`, to be closed in its own time."""
+
+    def close(self) -> None: ...

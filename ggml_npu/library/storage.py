@@ -1,0 +1,57 @@
+"""The memory under a tensor."""
+
+import ctypes as c
+import sys
+import weakref
+from typing import Self
+
+import numpy as np
+
+from ggml_npu import runtime
+from ggml_npu.library import native
+from ggml_npu.qnn.graph import Array
+
+HOST = "host"
+
+
+class Storage:
+    """Bytes at an address. Every array that is made from it keeps it, and so `owner`, alive."""
+
+    def __init__(self, address: int, size: int, owner: object, writable: bool = True) -> None:
+        self.address = address
+        self.device = HOST
+        self.is_shared = False
+        self._owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "shape": (size,),
+            "typestr": "|u1",
+            "data": (address, not writable),
+        }
+
+    @classmethod
+    def allocate(cls, size: int, device: str) -> Self:
+        """Zeroed memory on the host, or that a QNN device shares if it can."""
+        if size > sys.maxsize:
+            raise MemoryError(f"cannot allocate {size} bytes")
+        if device == HOST:
+            return cls.under(np.zeros(size, np.uint8))
+        started, address, file = native.start(device), c.c_void_p(), c.c_int()
+        runtime.check(native.library().npu_alloc(started.kind, size, address, file))
+        storage = cls(address.value or 0, size, None)
+        storage.device, storage.is_shared = started.target.name, file.value >= 0
+        # At exit, arrays may still be in use.
+        weakref.finalize(storage, native.library().npu_free, address, size, file).atexit = False
+        if storage.is_shared:  # fresh pages are zero already; rpcmem promises nothing
+            c.memset(address, 0, size)
+        return storage
+
+    @classmethod
+    def under(cls, array: Array) -> Self:
+        """The bytes from an array's lowest element to its highest."""
+        address = array.ctypes.data
+        if not array.size:
+            return cls(address, 0, array, array.flags.writeable)
+        reaches = [(n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)]
+        size = sum(map(abs, reaches)) + array.itemsize
+        return cls(address + sum(min(0, r) for r in reaches), size, array, array.flags.writeable)
