@@ -9,7 +9,7 @@ from support.graphs import Graph
 import ggml_npu
 
 SOURCE = """
-from ggml_npu.lower.table import lowers
+from ggml_npu import lowers
 
 @lowers("ADD", sources=2)
 def add(g, node):

@@ -92,7 +92,30 @@ class Builder(builder.Builder):
                 partial.unlink()
             raise NpuError(f"cannot write {final}: {error.strerror}.") from None
 
-    # Checks
+    # Checks. Lowerings need none of these, since their arguments come from a sound ggml graph.
+
+    def op(
+        self,
+        type: str,
+        inputs: Sequence[Value],
+        shape: Sequence[int] | None = None,
+        dtype: DTypeLike | None = None,
+        quantization: Quantization | None = None,
+        **params: builder.ParamLike,
+    ) -> Value:
+        if not isinstance(inputs, Sequence) or not inputs:
+            raise TypeError(f"{type} needs a list of inputs")
+        for value in inputs:
+            self._check_known(value)
+        return super().op(type, inputs, shape, dtype, quantization, **params)
+
+    def box(self, x: Value, ranges: Sequence[tuple[int, int, int]]) -> Value:
+        if len(ranges) != len(x.shape) or not all(
+            0 <= start < stop <= length and step > 0
+            for (start, stop, step), length in zip(ranges, x.shape, strict=True)
+        ):
+            raise ValueError(f"the ranges {list(ranges)} do not run forwards within {x.shape}")
+        return super().box(x, ranges)
 
     def _add(self, key: Hashable, op: Op) -> None:
         for value in op.inputs:

@@ -31,8 +31,8 @@ class Context:
         kind = native.start(info.device).kind
         if status := native.library().npu_model_open(kind, binary, len(binary), self._handle):
             raise NpuError(
-                f"{status.decode(errors='replace')}. It may be cut short or damaged, or be for "
-                f"another SoC or a newer QNN: QNN {info.build} compiled it, and this is "
+                f"{status.decode(errors='replace')}. It may be damaged, or be for another SoC or "
+                f"a newer QNN. Its build is {info.build or 'not stated'}, and the device is "
                 f"{runtime.start(kind.decode()).description}."
             )
 

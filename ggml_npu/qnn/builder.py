@@ -6,6 +6,7 @@ from collections.abc import Callable, Hashable, Sequence
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from ggml_npu.errors import Unsupported
 from ggml_npu.qnn.graph import Array, Blocks, DType, Graph, Op, Param, Shape, Value
 from ggml_npu.qnn.quantization import Quantization
 from ggml_npu.qnn.target import Target
@@ -122,6 +123,9 @@ class Builder:
         return self.op("Reshape", [x], target)
 
     def permute(self, x: Value, order: Sequence[int]) -> Value:
+        order = [_axis(x, axis) for axis in order]
+        if sorted(order) != list(range(len(x.shape))):
+            raise ValueError(f"{order} does not name each axis of {x.shape} once")
         if earlier := self._made_by(x, "Transpose"):
             x, order = earlier.inputs[0], np.asarray(earlier.params["perm"])[list(order)].tolist()
         shape = tuple(x.shape[axis] for axis in order)
@@ -145,7 +149,7 @@ class Builder:
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         if len(parts) == 1:
             return parts[0]
-        axis %= len(parts[0].shape)
+        axis = _axis(parts[0], axis)
         shape = _with(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         return self.op("Concat", parts, shape, axis=axis)
 
@@ -157,7 +161,7 @@ class Builder:
         return self.op("Tile", [x], shape, multiples=multiples)
 
     def gather(self, x: Value, indices: Value, axis: int = 0) -> Value:
-        axis %= len(x.shape)
+        axis = _axis(x, axis)
         shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
         return self.op("Gather", [x, indices], shape, axis=np.int32(axis))
 
@@ -211,7 +215,7 @@ class Builder:
 
     def reduce(self, type: str, x: Value, axis: int = -1) -> Value:
         """`ReduceSum`, `ReduceMean`, `ReduceMax` and the like. The axis stays, with length 1."""
-        axis %= len(x.shape)
+        axis = _axis(x, axis)
         return self.op(type, [x], _with(x.shape, axis, 1), axes=[axis], keep_dims=True)
 
     def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
@@ -226,6 +230,12 @@ class Builder:
         return self.reshape(product, _with(x.shape, len(x.shape) - 1, weight.shape[0]))
 
 
+def _axis(x: Value, axis: int) -> int:
+    if not -len(x.shape) <= axis < len(x.shape):
+        raise ValueError(f"the shape {x.shape} has no axis {axis}")
+    return axis % len(x.shape)
+
+
 def _with(shape: Shape, axis: int, length: int) -> Shape:
     return (*shape[:axis], length, *shape[axis + 1 :])
 
@@ -236,7 +246,10 @@ def _typed(value: ParamLike) -> Param:
     if isinstance(value, bool):
         return np.bool_(value)
     if isinstance(value, int):
-        return np.uint32(value)
+        return np.int32(value) if value < 0 else np.uint32(value)
     if isinstance(value, float):
         return np.float32(value)
-    return np.array(value, np.uint32)
+    array = np.array(value)
+    if array.size and array.dtype.kind not in "iub":
+        raise Unsupported.not_written(f"the parameter {value!r}. Pass numbers as a NumPy array.")
+    return array.astype(np.int32 if (array < 0).any() else np.uint32)
