@@ -14,49 +14,58 @@ from ggml_npu.qnn.graph import Array
 def inputs(
     specs: Sequence[TensorSpec], positional: Sequence[Any], named: Mapping[str, Any]
 ) -> list[Array]:
-    if len(positional) == 1 and isinstance(mapping := positional[0], Mapping):
+    if len(positional) == 1 and hasattr(mapping := positional[0], "keys"):
         if twice := mapping.keys() & named.keys():
             raise ValueError(f"the input {min(twice)!r} is given twice")
         positional, named = (), {**mapping, **named}
-    given = _in_order("input", specs, positional, named)
-    if missing := [s for s, item in zip(specs, given, strict=True) if item is None]:
-        raise ValueError(f"missing {_names(missing)}. The model's inputs are {_names(specs)}.")
-    return [_checked("input", s, _array(s, item)) for s, item in zip(specs, given, strict=True)]
+    arrays = _in_order("input", specs, positional, named)
+    for index, spec in enumerate(specs):
+        if arrays[index] is None:
+            raise ValueError(f"missing {spec.name!r}. The model's inputs are {_names(specs)}.")
+        arrays[index] = _checked("input", spec, arrays[index])
+    return arrays
 
 
 def outputs(specs: Sequence[TensorSpec], out: Any) -> list[Array | None]:
     if out is None:
         return [None] * len(specs)
-    if isinstance(out, Mapping):
-        given = _in_order("output", specs, (), out)
+    if hasattr(out, "keys"):
+        arrays = _in_order("output", specs, (), out)
     else:
-        given = _in_order("output", specs, out if isinstance(out, list | tuple) else [out], {})
-    arrays = [None if g is None else _destination(s, g) for s, g in zip(specs, given, strict=True)]
-    present = [array for array in arrays if array is not None]
-    if len({array.ctypes.data for array in present}) < len(present):
-        raise ValueError("two outputs are given the same memory")
+        arrays = _in_order("output", specs, out if isinstance(out, (list, tuple)) else [out], {})
+    for index, spec in enumerate(specs):
+        if (item := arrays[index]) is not None:
+            arrays[index] = _checked("output", spec, item)
+            if not arrays[index].flags.writeable or isinstance(item, np.generic):
+                raise ValueError(f"the array for the output {spec.name!r} is read-only")
+    if len(specs) > 1:
+        addresses = [array.ctypes.data for array in arrays if array is not None]
+        if len(set(addresses)) < len(addresses):
+            raise ValueError("two outputs are given the same memory")
     return arrays
 
 
 def _in_order(
     role: str, specs: Sequence[TensorSpec], positional: Sequence[Any], named: Mapping[str, Any]
 ) -> list[Any]:
+    """An item for each of `specs`, or None."""
     if len(positional) > len(specs):
         raise ValueError(f"got {len(positional)} {role}s, and the model has only {_names(specs)}")
-    rest = [named.get(spec.name) for spec in specs[len(positional) :]]
-    if named and sum(item is not None for item in rest) != len(named):
+    items, used = list(positional), 0
+    for spec in specs[len(positional) :]:
+        items.append(named.get(spec.name))
+        used += spec.name in named
+    if used < len(named):
         names = [spec.name for spec in specs]
         for name in named:
             if name not in names:
                 raise ValueError(f"the model has no {role} {name!r}. It has {_names(specs)}.")
             if names.index(name) < len(positional):
                 raise ValueError(f"the {role} {name!r} is given twice")
-    return [*positional, *rest]
+    return items
 
 
 def _array(spec: TensorSpec, item: Any) -> Array:
-    if isinstance(item, np.ndarray):
-        return item
     if isinstance(item, Tensor):
         return item.numpy()
     if hasattr(item, "__dlpack__"):
@@ -66,14 +75,8 @@ def _array(spec: TensorSpec, item: Any) -> Array:
     raise TypeError(f"{spec.name!r} needs an array or a tensor, not a {type(item).__name__}")
 
 
-def _destination(spec: TensorSpec, item: Any) -> Array:
-    array = _checked("output", spec, _array(spec, item))
-    if not array.flags.writeable or isinstance(item, np.generic):
-        raise ValueError(f"the array for the output {spec.name!r} is read-only")
-    return array
-
-
-def _checked(role: str, spec: TensorSpec, array: Array) -> Array:
+def _checked(role: str, spec: TensorSpec, item: Any) -> Array:
+    array = item if isinstance(item, np.ndarray) else _array(spec, item)
     if array.dtype != spec.dtype:
         advice = " Its `quantization` converts to and from floats." if spec.quantization else ""
         raise TypeError(f"the {role} {spec.name!r} is {spec.dtype}, not {array.dtype}.{advice}")

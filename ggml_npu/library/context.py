@@ -60,7 +60,7 @@ class Context:
         for tensor, tensor_id in zip(tensors, graph.ids, strict=True):
             tensor.id = tensor_id
         dense = b"".join(
-            native.BINDING.pack(0, *_dense(v.shape, v.dtype.itemsize), 0) for v in values
+            native.BINDING.pack(0, _dense(v.shape, v.dtype.itemsize), 0) for v in values
         )
         handle, name = c.c_void_p(), graph.name.encode()
         add = native.library().npu_model_graph
@@ -77,32 +77,38 @@ class QnnDriver:
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self._context = context
         self._handle = context.acquire(graph)
-        self._layouts = [_dense(s.shape, s.dtype.itemsize) for s in self.inputs + self.outputs]
+        self._ports = [
+            (spec, is_output, _dense(spec.shape, spec.dtype.itemsize))
+            for is_output, specs in enumerate([self.inputs, self.outputs])
+            for spec in specs
+        ]
         self._run = native.library().npu_graph_run
 
     def run(self, inputs: Sequence[Array], out: Sequence[Array | None]) -> list[Array]:
-        arrays = [a if _is_bindable(a) else a.copy() for a in inputs]
-        in_place = [False] * len(arrays)
-        for spec, given in zip(self.outputs, out, strict=True):
+        bindings = b""
+        arrays: list[Array] = []  # what the bindings point at
+        late: list[tuple[int, Array]] = []  # outputs that C cannot write itself
+        for (spec, is_output, dense), given in zip(self._ports, (*inputs, *out), strict=True):
             if given is not None and _is_bindable(given):
-                arrays.append(given)
+                array = given
+            elif given is None:
+                array = np.empty(spec.shape, spec.dtype)
             else:
-                arrays.append(np.empty(spec.shape, spec.dtype))
-            in_place.append(arrays[-1] is given)
-
-        pack = native.BINDING.pack
-        bindings = [
-            pack(array.ctypes.data, *(dense if array.flags.c_contiguous else _strided(array)), flag)
-            for array, dense, flag in zip(arrays, self._layouts, in_place, strict=True)
-        ]
-        runtime.check(self._run(self._handle, b"".join(bindings)))
-
-        results = arrays[len(inputs) :]
-        for index, given in enumerate(out):
-            if given is not None and given is not results[index]:
-                given[...] = results[index]
-                results[index] = given
-        return results
+                array = given.copy()
+                if is_output:
+                    late.append((len(arrays), given))
+            if array.flags.carray:  # the usual case, by a route that takes a third of the time
+                address, layout = c.addressof(c.c_char.from_buffer(array)), dense
+            else:
+                address = array.ctypes.data
+                layout = dense if array.flags.c_contiguous else _strided(array)
+            bindings += native.BINDING.pack(address, layout, array is given)
+            arrays.append(array)
+        runtime.check(self._run(self._handle, bindings))
+        for index, given in late:
+            given[...] = arrays[index]
+            arrays[index] = given
+        return arrays[len(inputs) :]
 
     def select(self, graph: str) -> "QnnDriver":
         return QnnDriver(self._context, self._context.info.graphs[self.graphs.index(graph)])
@@ -123,13 +129,17 @@ def _is_bindable(array: Array) -> bool:
     return flags.aligned and (flags.c_contiguous or array.ndim <= _AXES)
 
 
-def _dense(shape: Shape, itemsize: int) -> Shape:
+def _dense(shape: Shape, itemsize: int) -> bytes:
     """A binding's lengths and strides. Its outermost axis stands for all that remain."""
     inner = (*shape[::-1], 1, 1, 1)[: _AXES - 1]
     lengths = (*inner, math.prod(shape[: 1 - _AXES]))
-    return (*lengths, *(itemsize * math.prod(lengths[:axis]) for axis in range(_AXES)))
+    return native.LAYOUT.pack(
+        *lengths, *(itemsize * math.prod(lengths[:axis]) for axis in range(_AXES))
+    )
 
 
-def _strided(array: Array) -> Shape:
+def _strided(array: Array) -> bytes:
     missing = _AXES - array.ndim
-    return (*array.shape[::-1], *[1] * missing, *array.strides[::-1], *[0] * missing)
+    return native.LAYOUT.pack(
+        *array.shape[::-1], *[1] * missing, *array.strides[::-1], *[0] * missing
+    )

@@ -77,7 +77,7 @@ class Model:
             self._check_open()
             arrays = arguments.inputs(self.inputs, inputs, named)
             results = self._driver.run(arrays, arguments.outputs(self.outputs, out))
-        return {spec.name: result for spec, result in zip(self.outputs, results, strict=True)}
+        return {spec.name: results[index] for index, spec in enumerate(self.outputs)}
 
     def close(self) -> None:
         """Waits for a run in another thread, then frees the device. It can be called again."""

@@ -10,7 +10,8 @@ from pathlib import Path
 from ggml_npu import runtime
 from ggml_npu.qnn.target import Target
 
-BINDING = struct.Struct("<Q4q4qq")  # npu_binding
+LAYOUT = struct.Struct("<4q4q")  # lengths, then strides
+BINDING = struct.Struct(f"<Q{LAYOUT.size}sq")  # npu_binding
 _OUT = c.POINTER(c.c_void_p)
 
 

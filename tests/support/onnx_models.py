@@ -32,7 +32,9 @@ def write_float(path):
         for name, shape in ports.items()
     )
     graph = helper.make_graph(nodes, "small", [source], results, weights)
-    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9), path)
+    onnx.save(
+        helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9), path
+    )
 
 
 def write_quantized(path):
@@ -56,9 +58,11 @@ def run_on_cpu(path, seeds):
 
 
 def compile_for_htp(path, qnn_folder):
-    """Returns the context binary's path. The provider must take the whole network."""
+    """Returns the context binary's path."""
     name = "QNNExecutionProvider"
-    ort.register_execution_provider_library(name, str(qnn_folder / "libonnxruntime_providers_qnn.so"))
+    ort.register_execution_provider_library(
+        name, str(qnn_folder / "libonnxruntime_providers_qnn.so")
+    )
     options = ort.SessionOptions()
     options.add_session_config_entry("ep.context_enable", "1")
     options.add_session_config_entry("ep.context_embed_mode", "0")

@@ -24,6 +24,7 @@ def build(folder):
     compile_c(sources / "rpcmem.c", folder / "libcdsprpc.so", *shared)
     link = (f"-L{folder}", "-lcdsprpc", "-ldl")
     compile_c(sources / "provider.c", folder / "libQnnHtp.so", *shared, *link)
+    (folder / "libQnnSystem.so").symlink_to(qnn_folder() / "libQnnSystem.so")
     return {
         "device": "htp",
         "qnn_dir": folder,
