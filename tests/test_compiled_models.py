@@ -152,8 +152,9 @@ def test_threads_share_a_model_and_one_may_close_it(loaded):
                 return str(error)
 
         with ThreadPoolExecutor(4) as pool:
-            outcomes = list(pool.map(run, range(200)))
-        assert set(outcomes[:100]) == {None} and "closed" in outcomes[150]
+            assert set(pool.map(run, range(100))) == {None}
+            outcomes = set(pool.map(run, range(100, 200)))
+        assert outcomes - {None} == {"the model is closed. Load it again."}
 
 
 def test_five_axes(loaded):
@@ -183,7 +184,7 @@ def test_several_graphs(start, target, cli, tmp_path):
 
 
 def test_shared_tensors_bind_by_mem_handle_with_no_copy(start, shared_memory):
-    def run():
+    def run(binary):
         with Model.load(arithmetic()) as model:
             pair = Tensor.weight(np.concatenate([A, B]), "htp")
             a, b = pair.slice(0, 0, 2), pair.slice(0, 2, 2)
@@ -205,14 +206,14 @@ def test_shared_tensors_bind_by_mem_handle_with_no_copy(start, shared_memory):
                 model.infer(A, B)
             assert_equal(model.infer(out[0], B), expected(A + B))
 
-        with Model.load(two_graphs(), graph="one") as one, one.select("ten") as ten:
+        with Model.load(binary, graph="one") as one, one.select("ten") as ten:
             for model, number in (one, 1), (ten, 10):
                 assert_equal(list(model.infer(out[1]).values()), [A - B + number])
         out = results = None
         gc.collect()
         return standin.counts()
 
-    counts = start(**shared_memory)(run)
+    counts = start(**shared_memory)(run, start("htp")(two_graphs))
     assert counts["violations"] == 0
     assert (
         counts["allocations"] == counts["frees"] and counts["contexts"] == counts["contexts freed"]

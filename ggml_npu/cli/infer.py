@@ -10,7 +10,7 @@ from ggml_npu.cli.options import json_flag, print_json, settings
 from ggml_npu.errors import NpuError
 
 if TYPE_CHECKING:
-    from ggml_npu import TensorSpec
+    from ggml_npu.library.spec import TensorSpec
     from ggml_npu.qnn.graph import Array
 
 
@@ -38,7 +38,7 @@ def infer(
 
     FILE is a QNN context binary or an Ascend .om model.
     """
-    from ggml_npu import Model  # slow to import
+    from ggml_npu.library.model import Model  # slow to import
 
     paths, folder = _parse(inputs), Path(output).expanduser()
     arrays = {name: _load(path) for name, path in paths.items()}
@@ -119,7 +119,7 @@ def _file_names(names: Collection[str], folder: Path, inputs: Collection[Path]) 
 
 
 def _save(array: "Array", path: Path) -> None:
-    from ggml_npu import Tensor
+    from ggml_npu.library.tensor import Tensor
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

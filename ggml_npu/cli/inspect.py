@@ -7,7 +7,7 @@ import click
 from ggml_npu.cli.options import json_flag, print_json, settings
 
 if TYPE_CHECKING:
-    from ggml_npu import TensorSpec
+    from ggml_npu.library.spec import TensorSpec
 
 device_id_option = click.option(
     "--device-id", type=click.IntRange(0), default=0, metavar="N", help="Which Ascend device."
@@ -40,7 +40,7 @@ def inspect(file: str, device_id: int, as_json: bool) -> None:
 
 
 def _describe(file: str, device_id: int) -> dict[str, Any]:
-    from ggml_npu import Model  # slow to import
+    from ggml_npu.library.model import Model  # slow to import
     from ggml_npu.library.source import identify, reading
 
     with reading(file) as data:

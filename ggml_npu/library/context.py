@@ -98,7 +98,7 @@ class QnnDriver:
                 if is_output:
                     late.append((len(arrays), given))
             if array.flags.carray:  # the usual case, by a route that takes a third of the time
-                address, layout = c.addressof(c.c_char.from_buffer(array)), dense
+                address, layout = c.addressof(c.c_char.from_buffer(array.data)), dense
             else:
                 address = array.ctypes.data
                 layout = dense if array.flags.c_contiguous else _strided(array)
