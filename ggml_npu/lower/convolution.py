@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggml_npu.ir import Node
-from ggml_npu.lower.idioms import pad, take, total
+from ggml_npu.lower.idioms import pad, take, total, where
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Array, Shape, Value
@@ -152,6 +152,8 @@ def _pool(g: Dataflow, x: Value, sweeps: Sequence[_Sweep], kind: int, counts: Ar
     """QNN's own pooling ops refuse a window that lies wholly in the padding."""
     if kind == _MAXIMUM:
         pooled = g.reduce("ReduceMax", _windows(g, x, sweeps, _LOWEST), 1)
+        if not (seen := _taps(sweeps).min(1) < math.prod(s.length for s in sweeps)).all():
+            pooled = where(g, g.constant(seen[:, None, None], np.bool_), pooled, _LOWEST)
     else:
         pooled = total(g, g.mul(_windows(g, x, sweeps), g.constant(1 / counts[:, None, None])), 1)
     return g.permute(pooled, (2, 1, 0))

@@ -6,7 +6,7 @@ import numpy as np
 
 from ggml_npu.ir import Node, Tensor
 from ggml_npu.lower.idioms import pad
-from ggml_npu.lower.product import is_packed, weight
+from ggml_npu.lower.product import check_range, is_packed, weight
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
@@ -49,9 +49,9 @@ def _by_all_weights(g: Dataflow, experts: Tensor, x: Value, choices: Value) -> V
     return result
 
 
-# The parameters are hints on precision.
-@lowers("MUL_MAT_ID", sources=3, params="____")
-def mul_mat_id(g: Dataflow, node: Node) -> Value:
+@lowers("MUL_MAT_ID", sources=3, params="___i")
+def mul_mat_id(g: Dataflow, node: Node, precision: int) -> Value:
+    check_range(g, precision)
     experts, (_, tokens, slots, _) = node.src(0), node.shape
     choices = g.reshape(g.read_choices(node.src(2), experts.shape[1]), (tokens, slots))
     x = g.reshape(g.read(node.src(1)), node.src(1).shape[1:])

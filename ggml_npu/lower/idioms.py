@@ -70,7 +70,8 @@ def mean(g: Builder, x: Value) -> Value:
 
 
 def exp(g: Builder, x: Value) -> Value:
-    return g.op("ElementWiseExp", [x])
+    """HTP's op gives nonsense far below the point at which fp16 rounds the result to 0."""
+    return g.op("ElementWiseExp", [g.maximum(x, -20.0) if x.dtype == np.float16 else x])
 
 
 def relu(g: Builder, x: Value) -> Value:

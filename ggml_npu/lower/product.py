@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 
+from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Node, Tensor
 from ggml_npu.lower.packing import PACKINGS
 from ggml_npu.lower.table import lowers
@@ -12,6 +13,8 @@ from ggml_npu.passes import constants
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.passes.layout import Layout
 from ggml_npu.qnn.graph import Array, Blocks, Value
+
+_PRECISION_F16 = 20  # in ggml's ranking, where wider types have lower numbers
 
 
 def is_packed(g: Dataflow, tensor: Tensor) -> bool:
@@ -57,9 +60,16 @@ def ungrouped(g: Dataflow, x: Value, shape: tuple[int, ...]) -> Value:
     return g.reshape(x, shape)
 
 
-# The parameters are hints on precision and structure.
-@lowers("MUL_MAT", sources=2, params="____")
-def mul_mat(g: Dataflow, node: Node) -> Value:
+def check_range(g: Dataflow, precision: int) -> None:
+    """A model may declare that a product's activations need more range than fp16 has."""
+    if 0 < precision < _PRECISION_F16 and g.target.compute_type == np.float16:
+        raise Unsupported.hardware("activations that need the range of BF16 or F32")
+
+
+# The first parameters are hints on accumulation and structure.
+@lowers("MUL_MAT", sources=2, params="___i")
+def mul_mat(g: Dataflow, node: Node, precision: int) -> Value:
+    check_range(g, precision)
     a, batch = node.src(0), node.src(0).shape[:2]
     if not a.size:
         return g.static(node.shape, g.target.compute_type, lambda: np.zeros(node.shape))
