@@ -1,10 +1,12 @@
 """Another package adds or replaces a lowering through an entry point."""
 
 import json
+import os
+import sys
 
 import numpy as np
 import pytest
-from support.graphs import Graph
+from support.graphs import Failed, Graph
 
 import ggml_npu
 
@@ -35,8 +37,6 @@ def install(site, source, project=None):
 
 
 def one_plus_two(site):
-    import os
-
     os.environ["PYTHONPATH"] += f":{site}"
     os.environ["PYTHONDONTWRITEBYTECODE"] = "1"  # Python misses an edit within one second
     with Graph(lambda g: g.add(g.array(np.ones(4)), g.array(np.full(4, 2)))) as graph:
@@ -58,10 +58,37 @@ def test_a_replacement_changes_the_key_and_a_warm_run_needs_no_python(start, tmp
     assert start()(one_plus_two, tmp_path / "nowhere") == (3, 0)
 
 
-def load(site, on_path):
-    import os
-    import sys
+ADDS = """
+from ggml_npu import lowers
+from ggml_npu.lower import LOWERINGS
 
+assert "OPT_STEP_SGD" not in LOWERINGS
+
+@lowers("OPT_STEP_SGD", sources=3)
+def descend(g, node):
+    weights, gradient, settings = (g.read(node.src(i)) for i in range(3))
+    return g.sub(weights, g.mul(gradient, g.slice(settings, 3, 0, 1)))
+"""
+
+
+def test_a_package_adds_an_op(start, tmp_path):
+    def build(g):
+        weights = g.array([1, 2])
+        g.ggml.ggml_set_param(weights)
+        return g.opt_step_sgd(weights, g.array([4, 8]), g.array([0.5, 0]))
+
+    def run(site):
+        os.environ["PYTHONPATH"] += f":{site}"
+        with Graph(build) as graph:
+            return graph.run()[0].ravel().tolist(), ggml_npu.stats()["dispatches"]
+
+    with pytest.raises(Failed, match="not written: OPT_STEP_SGD"):
+        start()(run, tmp_path / "site")
+    install(tmp_path / "site", ADDS)
+    assert start()(run, tmp_path / "site") == ([-1, -2], 1)
+
+
+def load(site, on_path):
     from ggml_npu.extensions import load_lowerings
 
     sys.path.append(str(site))

@@ -7,6 +7,7 @@ import numpy as np
 
 from ggml_npu.library import dlpack
 from ggml_npu.library.spec import TensorSpec
+from ggml_npu.library.storage import address_of
 from ggml_npu.library.tensor import Tensor
 from ggml_npu.qnn.graph import Array
 
@@ -39,7 +40,7 @@ def outputs(specs: Sequence[TensorSpec], out: Any) -> list[Array | None]:
             if not arrays[index].flags.writeable or isinstance(item, np.generic):
                 raise ValueError(f"the array for the output {spec.name!r} is read-only")
     if len(specs) > 1:
-        addresses = [array.ctypes.data for array in arrays if array is not None]
+        addresses = [address_of(array) for array in arrays if array is not None]
         if len(set(addresses)) < len(addresses):
             raise ValueError("two outputs are given the same memory")
     return arrays

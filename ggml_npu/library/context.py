@@ -11,6 +11,7 @@ from ggml_npu import runtime
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.library import native
 from ggml_npu.library.spec import TensorSpec
+from ggml_npu.library.storage import address_of
 from ggml_npu.library.system import BinaryInfo, GraphInfo
 from ggml_npu.qnn import abi
 from ggml_npu.qnn.graph import Array, Graph, Shape, Value
@@ -78,9 +79,8 @@ class QnnDriver:
         self._context = context
         self._handle = context.acquire(graph)
         self._ports = [
-            (spec, is_output, _dense(spec.shape, spec.dtype.itemsize))
-            for is_output, specs in enumerate([self.inputs, self.outputs])
-            for spec in specs
+            (spec, index, _dense(spec.shape, spec.dtype.itemsize))
+            for index, spec in enumerate(self.inputs + self.outputs)
         ]
         self._run = native.library().npu_graph_run
 
@@ -88,21 +88,20 @@ class QnnDriver:
         bindings = b""
         arrays: list[Array] = []  # what the bindings point at
         late: list[tuple[int, Array]] = []  # outputs that C cannot write itself
-        for (spec, is_output, dense), given in zip(self._ports, (*inputs, *out), strict=True):
-            if given is not None and _is_bindable(given):
-                array = given
-            elif given is None:
-                array = np.empty(spec.shape, spec.dtype)
+        offered = [*inputs, *out]
+        for spec, index, dense in self._ports:
+            array = given = offered[index]
+            if array is None:
+                array, layout = np.empty(spec.shape, spec.dtype), dense
+            elif array.flags.c_contiguous and array.flags.aligned:
+                layout = dense
+            elif array.ndim <= _AXES and array.flags.aligned:
+                layout = _strided(array)
             else:
-                array = given.copy()
-                if is_output:
-                    late.append((len(arrays), given))
-            if array.flags.carray:  # the usual case, by a route that takes a third of the time
-                address, layout = c.addressof(c.c_char.from_buffer(array.data)), dense
-            else:
-                address = array.ctypes.data
-                layout = dense if array.flags.c_contiguous else _strided(array)
-            bindings += native.BINDING.pack(address, layout, array is given)
+                if index >= len(inputs):
+                    late.append((index, array))
+                array, layout = array.copy(), dense
+            bindings += native.BINDING.pack(address_of(array), layout, array is given)
             arrays.append(array)
         runtime.check(self._run(self._handle, bindings))
         for index, given in late:
@@ -122,11 +121,6 @@ def _value(spec: TensorSpec) -> Value:
     if not 0 < value.nbytes < 1 << 32:
         raise Unsupported.not_written(f"{spec.name!r}, a tensor of {value.nbytes} bytes")
     return value
-
-
-def _is_bindable(array: Array) -> bool:
-    flags = array.flags
-    return flags.aligned and (flags.c_contiguous or array.ndim <= _AXES)
 
 
 def _dense(shape: Shape, itemsize: int) -> bytes:

@@ -3,7 +3,7 @@
 import ctypes as c
 import sys
 import weakref
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,6 +12,13 @@ from ggml_npu.library import native
 from ggml_npu.qnn.graph import Array
 
 HOST = "host"
+
+
+def address_of(array: Any) -> int:
+    """As `array.ctypes.data`, which would be the largest cost of a small inference."""
+    if array.flags.carray and array.dtype.isbuiltin == 1 and array.size:
+        return c.addressof(c.c_char.from_buffer(array))
+    return int(array.__array_interface__["data"][0])
 
 
 class Storage:
