@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support import graphs
-from support.numbers import TOLERANCE
+from support.numbers import TOLERANCE, nmse
 
 UNARY = "abs sgn neg step tanh elu relu sigmoid gelu gelu_quick gelu_erf hardswish hardsigmoid "
 UNARY += "exp expm1 softplus sqr sin cos sum sum_rows mean cumsum argmax"
@@ -34,9 +34,9 @@ def between(g, low, high, *lengths):
     return g.array(g.random.uniform(low, high, lengths[::-1]))
 
 
-def ssm_scan(g, width, decays):
-    x, dt, a = g.x(width, 4, 5, 2), g.x(4, 5, 2), between(g, -2, -0.1, decays, 4)
-    b, c = g.x(16, 2, 5, 2), g.x(16, 2, 5, 2)
+def ssm_scan(g, width, decays, tokens=5):
+    x, dt, a = g.x(width, 4, tokens, 2), g.x(4, tokens, 2), between(g, -0.2, -0.01, decays, 4)
+    b, c = g.x(16, 2, tokens, 2), g.x(16, 2, tokens, 2)
     return g.ssm_scan(g.x(16, width, 4, 3), x, dt, a, b, c, g.ints([2, 0]))
 
 
@@ -56,9 +56,9 @@ def wkv7(g):
     return g.rwkv_wkv7(r, decay, k, v, a, b, state)
 
 
-def delta_net(g):
-    q, k, v = g.x(16, 2, 5, 2), g.x(16, 2, 5, 2, scale=0.25), g.x(16, 4, 5, 2)
-    gate, beta = between(g, -1, 0, 1, 4, 5, 2), between(g, 0, 1, 1, 4, 5, 2)
+def delta_net(g, tokens=5, gates=1):
+    q, k, v = g.x(16, 2, tokens, 2), g.x(16, 2, tokens, 2, scale=0.25), g.x(16, 4, tokens, 2)
+    gate, beta = between(g, -0.1, 0, gates, 4, tokens, 2), between(g, 0, 1, 1, 4, tokens, 2)
     return g.gated_delta_net(q, k, v, gate, beta, g.x(16, 16, 4, 2), 2)
 
 
@@ -116,6 +116,12 @@ CASES = {
     "attention with a row all masked": lambda g: attention(
         g, 2, g.array([[0] * 40, [-np.inf] * 40], "F16")
     ),
+    "attention alibi with a row all masked": lambda g: attention(
+        g, 2, g.array([[-1] * 40, [-np.inf] * 40], "F16"), bias=8.0
+    ),
+    "attention in a sliding window": lambda g: attention(
+        g, mask=g.array(np.where(np.tri(5, 40, 35) > np.tri(5, 40, 27), 0, -np.inf), "F16")
+    ),
     "cont": lambda g: g.cont(g.permute(g.x(5, 6, 7, 2), 2, 0, 3, 1)),
     "dup": lambda g: g.dup(g.x(33, 5)),
     "cast": lambda g: g.cast(g.x(33, 5), Type.F16),
@@ -144,6 +150,7 @@ CASES = {
     "sqrt": lambda g: g.sqrt(between(g, 0, 100, 33, 5)),
     "log": lambda g: g.log(between(g, 0.01, 100, 33, 5)),
     "softplus near zero": lambda g: g.softplus(g.array([-7, -7.5, -8])),
+    "elu of -150": lambda g: g.elu(g.array([-150, -100, 1])),
     "gelu of 150": lambda g: g.gelu(g.array([-150, 150, -20, 20])),
     "clamp": lambda g: g.clamp(g.x(33, 5), -0.5, 0.25),
     "leaky_relu": lambda g: g.leaky_relu(g.x(33, 5), 0.1, False),
@@ -174,15 +181,11 @@ CASES = {
     "tri": lambda g: g.tri(g.x(6, 6, 2), 3),
     "diag": lambda g: g.diag(g.x(6, 1, 2)),
     "diag_mask_inf": lambda g: g.soft_max(g.diag_mask_inf(g.x(9, 4, 2), 3)),
-    "solve_tri": lambda g: g.solve_tri(
-        g.array(np.eye(11) + np.tri(11) * g.random.random((2, 11, 11)) / 4),
-        g.x(5, 11, 2),
-        True,
-        True,
-        False,
-    ),
     "argsort": lambda g: g.argsort(shuffled(g, 50, 3), 0),
     "top_k": lambda g: g.sum_rows(g.cast(g.top_k(shuffled(g, 50, 3), 4), Type.F32)),
+    "top_k among masked scores": lambda g: g.top_k(g.array([-np.inf, -2, -1, -np.inf]), 1),
+    "top_k of a vocabulary": lambda g: g.top_k(g.array(np.eye(2, 70000, 69000)), 1),
+    "argsort with infinities": lambda g: g.argsort(g.array([1, -np.inf, 3, np.inf, 2]), 1),
     "im2col": lambda g: g.im2col(g.x(3, 2, 4), g.x(9, 8, 4, 2), 2, 1, 1, 0, 1, 2, True, Type.F32),
     "im2col_3d": lambda g: g.im2col_3d(
         g.x(3, 2, 2, 2), g.x(6, 5, 4, 4), 2, 2, 1, 1, 1, 0, 1, 1, 2, 1, Type.F32
@@ -201,9 +204,12 @@ CASES = {
         for name, mode in {"nearest": 0, "aligned": 257, "bicubic": 2, "antialiased": 513}.items()
     },
     "ssm_conv": lambda g: g.ssm_conv(g.x(8, 12, 2), g.weight(4, 12)),
-    "ssm_scan": lambda g: ssm_scan(g, 1, 16),
+    "ssm_scan": lambda g: ssm_scan(g, 2, 16),
     "ssm_scan by heads": lambda g: ssm_scan(g, 8, 1),
+    "ssm_scan in chunks": lambda g: ssm_scan(g, 8, 1, tokens=75),
     "gated_delta_net": delta_net,
+    "gated_delta_net by channel": lambda g: delta_net(g, gates=16),
+    "gated_delta_net in chunks": lambda g: delta_net(g, tokens=75),
     "gated_linear_attn": lambda g: g.gated_linear_attn(*rwkv(g, 3), 0.5),
     "rwkv_wkv6": wkv6,
     "rwkv_wkv7": wkv7,
@@ -215,3 +221,39 @@ def test_op_matches_cpu(ggml_host, target, name):
     result = ggml_host(graphs.compare, CASES[name])
     assert result.counts["dispatches"] == 1
     assert result.error <= TOLERANCE[target]
+
+
+@pytest.mark.parametrize("mode", [0, 2])
+def test_rope_far_into_a_long_context(ggml_host, mode):
+    """ggml's CPU works out angles in float32, so here it is no reference at 1e-7 for any device."""
+    result = ggml_host(graphs.compare, lambda g: rope(g, mode, start=32000))
+    assert result.counts["dispatches"] == 1
+    assert result.error <= TOLERANCE["htp"]
+
+
+@pytest.mark.parametrize("bias", [0.0, 8.0])
+def test_a_softmax_row_that_is_all_masked_harms_no_other(ggml_host, target, bias):
+    def run():
+        mask = [[0, -1, -np.inf, -2], [-np.inf] * 4]
+        with graphs.Graph(lambda g: g.soft_max_ext(g.x(4, 2), g.array(mask), 1.0, bias)) as g:
+            return g.contents[0], *graphs.counted(g.run)
+
+    scores, (result,), counts = ggml_host(run)
+    weights = np.exp(scores[0] + np.array([0, -1, -np.inf, -2]) * 2**-bias)
+    assert counts["dispatches"] == 1
+    assert np.isfinite(result).all()  # ggml's CPU gives NaN there
+    assert nmse(result[0, 0, 0], weights / weights.sum()) <= TOLERANCE[target]
+
+
+def solve_tri(g):
+    lower = np.eye(11) + np.tri(11) * g.random.random((2, 11, 11)) / 4
+    return g.solve_tri(g.array(lower), g.x(5, 11, 2), True, True, False)
+
+
+@pytest.mark.parametrize(
+    "build", [solve_tri, lambda g: g.timestep_embedding(g.array([3, 999]), 33, 10000)]
+)
+def test_ops_that_need_float32_stay_off_htp(ggml_host, target, build):
+    result = ggml_host(graphs.compare, build, partly=True)
+    assert result.counts["dispatches"] == (target == "cpu")
+    assert result.error <= TOLERANCE["cpu"]

@@ -3,6 +3,7 @@
 import json
 import re
 import sys
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import astuple, dataclass
@@ -74,7 +75,7 @@ class Sweep:
         stem = f"{host.package}-{host.version}-{device}"
         self.claims = Journal(folder / f"{stem}-support.jsonl")
         self.results = Journal(folder / f"{stem}-ops.jsonl")
-        self.dispatches = 0
+        self.dispatches, self._clock = 0, time.monotonic()
 
     def ask_support(self, ops: Sequence[str] = ()) -> None:
         arguments = ["support", "-b", backend(self.device), *(["-o", ",".join(ops)] if ops else [])]
@@ -113,7 +114,8 @@ class Sweep:
             print(f"{done} of {len(cases)} cases", file=sys.stderr)
 
     def _record(self, case: Case, outcome: Outcome, detail: str) -> None:
-        self.results.add(case.name, outcome=outcome, detail=detail)
+        seconds, self._clock = round(time.monotonic() - self._clock, 2), time.monotonic()
+        self.results.add(case.name, outcome=outcome, detail=detail, seconds=seconds)
         if outcome in (Outcome.FAILED, Outcome.UNFINISHED):
             print(f"{outcome}: {case.name} {detail}", file=sys.stderr)
 

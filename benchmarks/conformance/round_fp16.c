@@ -1,12 +1,20 @@
 // Preloaded into test-backend-ops, to tell whether a case fails only because its data does not fit
 // fp16. Both backends get inputs rounded to fp16, and both results are rounded before upstream
 // compares them. Rounding makes ties, so two orderings that pick equal values count as the same.
+//
+// One bit of difference in a score can change a choice, and with it all that follows. So a graph
+// that makes a choice is checked op by op, and each op starts from the CPU's rounded results.
 #define _GNU_SOURCE
 #include <dlfcn.h>
+#include <math.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "ggml-backend.h"
+
+#define FP16_MAX 65504.0f
+#define NEAR 2e-5 // as in ops.py
 
 typedef struct ggml_tensor tensor;
 
@@ -42,7 +50,8 @@ static bool picked(const tensor *t, int64_t row, int64_t count, float *values) {
         int32_t index = *(int32_t *)element(t, row * count + i);
         if (!(valid = index >= 0 && index < length && !seen[index])) break;
         seen[index] = true;
-        values[i] = *(float *)element(t->src[0], row * length + index);
+        float value = *(float *)element(t->src[0], row * length + index);
+        values[i] = isinf(value) ? copysignf(FP16_MAX, value) : value;
     }
     free(seen);
     if (valid && t->op == GGML_OP_TOP_K) qsort(values, (size_t)count, sizeof *values, ascending);
@@ -60,20 +69,48 @@ static void break_ties_alike(tensor *ours, const tensor *theirs) {
     free(values);
 }
 
+static bool chooses(const tensor *t) {
+    return t->op == GGML_OP_ARGSORT || t->op == GGML_OP_TOP_K || t->op == GGML_OP_ARGMAX;
+}
+
+static double number(const tensor *t, int64_t index) {
+    const void *at = element(t, index);
+    if (t->type == GGML_TYPE_F16) return ggml_fp16_to_fp32(*(const ggml_fp16_t *)at);
+    return t->type == GGML_TYPE_I32 ? (double)*(const int32_t *)at : *(const float *)at;
+}
+
+// Upstream's measures of error for these graphs suit only their last op.
+static bool check_and_adopt(tensor *ours, const tensor *theirs) {
+    double error = 0, power = 0;
+    for (int64_t i = 0; i < ggml_nelements(ours); i++) {
+        double a = number(ours, i), b = number(theirs, i);
+        if (a != b) error += (a - b) * (a - b);
+        if (isfinite(b)) power += b * b;
+        memcpy(element(ours, i), element(theirs, i), ggml_element_size(ours));
+    }
+    if (error == 0 || (ours->type != GGML_TYPE_I32 && error < NEAR * power)) return true;
+    printf("[%s] differs op by op: %g ", ggml_op_desc(ours), error / power);
+    return false;
+}
+
 static ggml_backend_eval_callback upstream_compare;
+static bool op_by_op, agrees;
 
 static bool compare(int index, tensor *ours, tensor *theirs, void *data) {
     round_tensor(ours);
     round_tensor(theirs);
-    if (ours->op == GGML_OP_ARGSORT || ours->op == GGML_OP_TOP_K || ours->op == GGML_OP_ARGMAX)
-        break_ties_alike(ours, theirs);
-    return upstream_compare(index, ours, theirs, data);
+    if (chooses(ours)) break_ties_alike(ours, theirs);
+    if (op_by_op && ours->op != GGML_OP_NONE) return agrees = check_and_adopt(ours, theirs);
+    return op_by_op || upstream_compare(index, ours, theirs, data);
 }
 
 bool ggml_backend_compare_graph_backend(ggml_backend_t ours, ggml_backend_t theirs, struct ggml_cgraph *graph,
                                         ggml_backend_eval_callback callback, void *data,
                                         const tensor *const *nodes, size_t count) {
+    op_by_op = false;
+    agrees = true;
     for (int i = 0; i < ggml_graph_n_nodes(graph); i++) {
+        op_by_op |= count && chooses(ggml_graph_node(graph, i));
         for (int j = 0; j < GGML_MAX_SRC; j++) {
             const tensor *source = ggml_graph_node(graph, i)->src[j];
             if (source && source->op == GGML_OP_NONE) round_tensor(source);
@@ -81,5 +118,5 @@ bool ggml_backend_compare_graph_backend(ggml_backend_t ours, ggml_backend_t thei
     }
     __typeof__(ggml_backend_compare_graph_backend) *real = dlsym(RTLD_NEXT, __func__);
     upstream_compare = callback;
-    return real(ours, theirs, graph, compare, data, nodes, count);
+    return real(ours, theirs, graph, compare, data, nodes, op_by_op ? 0 : count) && agrees;
 }

@@ -112,9 +112,10 @@ def conv_2d(g: Dataflow, node: Node, *params: int) -> Value:
 def _overlap_add(g: Dataflow, x: Value, stride: int, crop: int, length: int) -> Value:
     """From [steps, taps, planes] to [length, planes]: each step adds its taps `stride` further."""
     steps, taps, planes = x.shape
-    at, back = np.arange(length)[:, None] + crop, np.arange(-(-taps // stride))
-    step, tap = at // stride - back, at % stride + back * stride
-    places = np.where((step >= 0) & (step < steps) & (tap < taps), step * taps + tap, steps * taps)
+    at = np.arange(length)[:, None] + crop
+    step = np.minimum(at // stride, steps - 1) - np.arange(min(steps, -(-taps // stride)))
+    tap = at - step * stride
+    places = np.where((step >= 0) & (tap < taps), step * taps + tap, steps * taps)
     terms = take(g, pad(g, g.reshape(x, (-1, planes)), 0, 0, 1), places, 0)
     return g.reshape(total(g, g.reshape(terms, (length, -1, planes)), 1), (length, planes))
 

@@ -1,33 +1,54 @@
-"""State-space and linear-attention layers. QNN has no loop, so each token gets its own ops.
+"""State-space and linear-attention layers. With no loop in QNN, each step gets its own ops.
 
 A state is [sequences, heads, rows, columns]. An op's result is its outputs, then its last states.
 """
 
+import math
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 
 from ggml_npu.ir import Node
 from ggml_npu.lower.activation import softplus
+from ggml_npu.lower.chunk import Chunk
 from ggml_npu.lower.idioms import exp, outer, pad, take, total
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
 
+Step = tuple[Value, Value]  # the outputs of some tokens, and the state after them
+_TURN = (0, 1, 3, 2)
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 64
+
+
+def _token(g: Dataflow, t: int, rows: Sequence[Value], columns: Sequence[Value]) -> list[Value]:
+    """One token's part of [sequences, tokens, heads, n] values, to broadcast over a state."""
+    return [
+        *(g.reshape(g.slice(x, 1, t, t + 1), (x.shape[0], x.shape[2], 1, -1)) for x in rows),
+        *(g.reshape(g.slice(x, 1, t, t + 1), (x.shape[0], x.shape[2], -1, 1)) for x in columns),
+    ]
+
 
 def _tokens(g: Dataflow, rows: Sequence[Value], columns: Sequence[Value]) -> Iterator[list[Value]]:
-    """Each token's part of [sequences, tokens, heads, n] values, to broadcast over a state."""
-    for t in range(rows[0].shape[1]):
-        yield [
-            *(g.reshape(g.slice(x, 1, t, t + 1), (x.shape[0], x.shape[2], 1, -1)) for x in rows),
-            *(g.reshape(g.slice(x, 1, t, t + 1), (x.shape[0], x.shape[2], -1, 1)) for x in columns),
-        ]
+    return (_token(g, t, rows, columns) for t in range(rows[0].shape[1]))
+
+
+def _spans(tokens: int, snapshots: int) -> Iterator[tuple[int, int]]:
+    """Chunks, and then one token at a time, so that a span ends at each state that is wanted."""
+    bulk = tokens + 1 - max(snapshots, 1)
+    bulk = bulk if bulk >= _SHORTEST_CHUNK else 0
+    return pairwise([*range(0, bulk, _LONGEST_CHUNK), *range(bulk, tokens + 1)])
+
+
+def _span(g: Dataflow, start: int, stop: int, values: Sequence[Value]) -> list[Value]:
+    return [g.permute(g.slice(x, 1, start, stop), (0, 2, 1, 3)) for x in values]
 
 
 def _result(g: Dataflow, node: Node, outputs: Sequence[Value], states: Sequence[Value]) -> Value:
     """`states` starts with the newest. Room for more of them than there were tokens gets zeros."""
-    y = g.concat([g.reshape(output, (output.shape[0], 1, -1)) for output in outputs], 1)
-    width = y.shape[2]
+    width = math.prod(node.src(1).shape[2:]) if node.op == "SSM_SCAN" else node.shape[3]
+    y = g.concat([g.reshape(output, (output.shape[0], -1, width)) for output in outputs], 1)
     flat = g.concat([g.reshape(part, (-1, width)) for part in (y, *states)], 0)
     return pad(g, flat, 0, 0, node.size // width - flat.shape[0])
 
@@ -40,41 +61,73 @@ def _by_sequence(g: Dataflow, node: Node, sources: Sequence[int], state: int) ->
     return [first, *(g.reshape(g.read(node.src(i)), shape) for i in sources)]
 
 
+def _scan_by_channel(g: Dataflow, state: Value, *sources: Value) -> Iterator[Step]:
+    """Mamba's first form. Its states are short and many, so they are turned to lie side by side."""
+    x, dt, a, b, c = sources
+    (sequences, tokens, groups, n), wide = b.shape, (*b.shape[:3], -1)
+    a = g.reshape(g.tile(g.reshape(a, (-1, 1, n)), state.shape[1:]), (1, groups, -1, n))
+    a, turned = (g.permute(v, _TURN) for v in (a, g.reshape(state, (sequences, groups, -1, n))))
+    rows = [g.reshape(g.mul(x, dt), wide), g.reshape(g.tile(dt, x.shape), wide)]
+    for t in range(tokens):
+        x_t, dt_t, b_t, c_t = _token(g, t, rows, [b, c])
+        turned = g.add(g.mul(turned, exp(g, g.mul(a, dt_t))), outer(g, b_t, x_t))
+        yield total(g, g.mul(turned, c_t), 2), g.permute(turned, _TURN)
+
+
+def _scan_by_head(g: Dataflow, state: Value, snapshots: int, *sources: Value) -> Iterator[Step]:
+    x, dt, a, b, c = sources
+    tokens, heads = x.shape[1:3]
+    b, c = (take(g, each, np.arange(heads) * b.shape[2] // heads, 2) for each in (b, c))
+    x, gate = g.mul(x, dt), g.mul(dt, a)
+    for start, stop in _spans(tokens, snapshots):
+        if stop - start > 1:
+            x_s, b_s, c_s, gate_s = _span(g, start, stop, [x, b, c, gate])
+            y, state = Chunk(g, gate_s).advance(state, c_s, b_s, x_s)
+        else:
+            decay_t, b_t, c_t, x_t = _token(g, start, [exp(g, gate), b, c], [x])
+            state = g.add(g.mul(state, decay_t), outer(g, x_t, b_t))
+            y = total(g, g.mul(state, c_t))
+        yield y, state
+
+
 # In older ggml the parameter is absent, which reads as 0.
 @lowers("SSM_SCAN", sources=7, params="i")
 def ssm_scan(g: Dataflow, node: Node, snapshots: int) -> Value:
     table, x, dt, a, b, c = (g.read(node.src(i)) for i in range(6))
-    heads = x.shape[2]
-    ids = g.reshape(g.read_indices(node.src(6), table.shape[0]), [-1])
-    states = [g.gather(table, ids)]
+    state = g.gather(table, g.reshape(g.read_indices(node.src(6), table.shape[0]), [-1]))
     dt = softplus(g, g.reshape(dt, (*x.shape[:3], 1)))
-    decay = exp(g, outer(g, dt, a))
-    if b.shape[2] > 1:
-        b, c = (take(g, each, np.arange(heads) * b.shape[2] // heads, 2) for each in (b, c))
-    outputs = []
-    for decay_t, b_t, c_t, x_t in _tokens(g, [decay, b, c], [g.mul(x, dt)]):
-        states.append(g.add(g.mul(states[-1], decay_t), outer(g, x_t, b_t)))
-        outputs.append(total(g, g.mul(states[-1], c_t)))
-    return _result(g, node, outputs, states[:0:-1][: max(snapshots, 1)])
+    if a.shape[3] > 1:
+        steps = _scan_by_channel(g, state, x, dt, a, b, c)
+    else:
+        steps = _scan_by_head(g, state, snapshots, x, dt, a, b, c)
+    outputs, states = zip(*steps, strict=True)
+    return _result(g, node, outputs, states[::-1][: max(snapshots, 1)])
 
 
 @lowers("GATED_DELTA_NET", sources=6, params="i")
 def gated_delta_net(g: Dataflow, node: Node, snapshots: int) -> Value:
     q, k, v, gate, beta, state = (g.read(node.src(i)) for i in range(6))
     sequences, tokens, heads, n = v.shape
-
-    def for_each_head(x: Value) -> Value:
-        x = take(g, x, np.arange(sequences) * x.shape[0] // sequences, 0)
-        return g.tile(x, (sequences, tokens, heads, n))
-
-    rows = [for_each_head(g.mul(q, n**-0.5)), for_each_head(k), exp(g, gate), beta]
-    states, outputs = [g.reshape(state, (sequences, heads, n, n))], []
-    for q_t, k_t, decay_t, beta_t, v_t in _tokens(g, rows, [v]):
-        decayed = g.mul(states[-1], decay_t)
-        delta = g.mul(g.sub(v_t, total(g, g.mul(decayed, k_t))), beta_t)
-        states.append(g.add(decayed, outer(g, delta, k_t)))
-        outputs.append(total(g, g.mul(states[-1], q_t)))
-    return _result(g, node, outputs, states[:0:-1][: max(snapshots, 1)])
+    q, k = (
+        g.tile(take(g, x, np.arange(sequences) * x.shape[0] // sequences, 0), v.shape)
+        for x in (g.mul(q, n**-0.5), k)
+    )
+    state, states, outputs = g.reshape(state, (sequences, heads, n, n)), [], []
+    # A gate for each channel does not factor out of a chunk's products.
+    for start, stop in _spans(tokens, snapshots if gate.shape[3] == 1 else tokens):
+        if stop - start > 1:
+            q_s, k_s, v_s, gate_s, beta_s = _span(g, start, stop, [q, k, v, gate, beta])
+            chunk = Chunk(g, gate_s)
+            y, state = chunk.advance(state, q_s, k_s, chunk.deltas(state, k_s, v_s, beta_s))
+        else:
+            q_t, k_t, decay_t, beta_t, v_t = _token(g, start, [q, k, exp(g, gate), beta], [v])
+            state = g.mul(state, decay_t)
+            delta = g.mul(g.sub(v_t, total(g, g.mul(state, k_t))), beta_t)
+            state = g.add(state, outer(g, delta, k_t))
+            y = total(g, g.mul(state, q_t))
+        outputs.append(y)
+        states.append(state)
+    return _result(g, node, outputs, states[::-1][: max(snapshots, 1)])
 
 
 @lowers("GATED_LINEAR_ATTN", sources=5, params="f")

@@ -3,11 +3,12 @@
 import numpy as np
 
 from ggml_npu.ir import Node
-from ggml_npu.lower.idioms import mean, pad, total
+from ggml_npu.lower.idioms import clamp, mean, pad, total
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
 
+_LONGEST = 1 << 15  # HTP's TopK gives wrong places in rows that 16 bits cannot index
 _RUN = 64  # how many elements one triangular product adds up
 
 
@@ -40,16 +41,36 @@ def cumulative_sum(g: Dataflow, node: Node) -> Value:
 
 @lowers("ARGMAX")
 def argmax(g: Dataflow, node: Node) -> Value:
-    rows = g.reshape(g.read(node.src(0)), (node.size, -1))
+    rows = _comparable(g, g.read(node.src(0)))
     return g.op("Argmax", [rows], [node.size], np.int32, axis=1, keep_dims=False)
 
 
+def _comparable(g: Dataflow, x: Value) -> Value:
+    """As a matrix, and finite: HTP misorders infinities."""
+    rows, most = g.reshape(x, (-1, x.shape[-1])), float(np.finfo(x.dtype).max)
+    return clamp(g, rows, -most, most) if x.dtype == np.float16 else rows
+
+
+def _top(g: Dataflow, rows: Value, count: int) -> tuple[Value, ...]:
+    """Each row's largest elements in descending order, and their places."""
+    shape = (rows.shape[0], min(count, rows.shape[1]))
+    results = [Value(shape, rows.dtype), Value(shape, np.dtype(np.int32))]
+    return g.multi_op("TopK", [rows], results, k=shape[1])
+
+
 def _largest(g: Dataflow, x: Value, count: int) -> Value:
-    """The places of each row's largest elements, in descending order."""
-    rows = g.reshape(x, (-1, x.shape[3]))
-    shape = (rows.shape[0], count)
-    results = [Value(shape, x.dtype), Value(shape, np.dtype(np.int32))]
-    return g.multi_op("TopK", [rows], results, k=count)[1]
+    """A long row is searched in parts, and then the winners of the parts."""
+    rows = _comparable(g, x)
+    height, length = rows.shape
+    if length <= _LONGEST or 2 * count > _LONGEST:
+        return _top(g, rows, count)[1]
+    starts = range(0, length, _LONGEST)
+    parts = [_top(g, g.slice(rows, 1, at, min(at + _LONGEST, length)), count) for at in starts]
+    values = g.concat([part[0] for part in parts], 1)
+    places = g.concat([g.add(part[1], at) for at, part in zip(starts, parts, strict=True)], 1)
+    firsts = g.constant(np.arange(height)[:, None] * values.shape[1], np.int32)
+    winners = g.add(g.reshape(_largest(g, values, count), (height, count)), firsts)
+    return g.gather(g.reshape(places, (-1, 1)), g.reshape(winners, [-1]))
 
 
 @lowers("TOP_K")

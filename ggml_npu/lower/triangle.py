@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Node
 from ggml_npu.lower.idioms import total, where
 from ggml_npu.lower.table import lowers
@@ -32,13 +33,27 @@ def causal_mask(g: Dataflow, node: Node, past: int) -> Value:
     return where(g, g.constant(seen, np.bool_), g.read(node.src(0)), -np.inf)
 
 
-@lowers("SOLVE_TRI", sources=2)
-def solve_triangular(g: Dataflow, node: Node) -> Value:
-    """Inverts the blocks on the diagonal, doubling their size until one is the whole matrix."""
-    a, n = g.read(node.src(0)), node.shape[2]
+def inverted(g: Dataflow, a: Value, reciprocals: Value | None = None) -> Value:
+    """The inverse of a lower triangle whose diagonal has these reciprocals, or else is all ones.
+
+    It inverts the blocks on the diagonal, doubling their size until one is the whole matrix.
+    """
+    n = a.shape[3]
     row, column = np.indices((n, n))
-    inverse = g.div(g.constant(np.eye(n)[None, None]), total(g, _only(g, a, row == column)))
+    inverse = g.constant(np.eye(n)[None, None])
+    inverse = g.mul(inverse, reciprocals) if reciprocals else inverse
     for level in range((n - 1).bit_length()):
         corners = _only(g, a, (row > column) & ((row ^ column) >> level == 1))
-        inverse = g.sub(inverse, g.matmul(inverse, g.matmul(corners, inverse)))
-    return g.matmul(inverse, g.read(node.src(1)))
+        if not inverse.is_static:  # which only the identity is
+            corners = g.matmul(inverse, g.matmul(corners, inverse))
+        inverse = g.sub(inverse, corners)
+    return inverse
+
+
+@lowers("SOLVE_TRI", sources=2)
+def solve_triangular(g: Dataflow, node: Node) -> Value:
+    if g.target.compute_type == np.float16:
+        raise Unsupported.hardware("solving in fp16, where errors compound with every row")
+    a = g.read(node.src(0))
+    reciprocals = g.div(1.0, total(g, _only(g, a, np.eye(a.shape[3], dtype=bool))))
+    return g.matmul(inverted(g, a, reciprocals), g.read(node.src(1)))
