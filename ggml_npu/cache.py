@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _HEADER = struct.Struct("<8sII16s16s80s")
-_OURS = re.compile(r"[0-9a-f]{32}\.(graph|ops)(\.\w{6}\.partial)?")
+_OURS = re.compile(r"[0-9a-f]{32}\.(graph|step|ops)(\.\w{6}\.partial)?")
 _ABANDONED_AFTER_SECONDS = 3600
 
 

@@ -1,14 +1,24 @@
 """Turns a snapshot into a QNN context binary and its manifest."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from ggml_npu import wire
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.ir import Node, Tensor
 from ggml_npu.lower import LOWERINGS, MOVES, lower
+from ggml_npu.lower.cached import cache_orders, lower_attention
 from ggml_npu.passes import constants, exact
+from ggml_npu.passes.attention import NoStep, find_attention
 from ggml_npu.passes.dataflow import Cut, Dataflow
+from ggml_npu.passes.step import find_step, instantiate
 from ggml_npu.qnn.backend import Backend
+from ggml_npu.wire_step import CELLS, FIRST_STREAM, OUTPUTS, STREAMS, TOKENS, Step
+
+# A step's graphs, with few outputs and with many: the tokens of each, and the fewest that are
+# worth running on it. Up to 32 tokens must fit one chunk, which native/ggml/chunks.c relies on.
+_CHUNKS = {False: ((1, 1), (32, 2), (128, 65)), True: ((32, 1), (128, 65))}
+_FUSED = ("FLASH_ATTN_EXT", "SOFT_MAX", "SET_ROWS")  # the ops that a step's attention stands for
 
 
 def parse_cpu_ops(text: str) -> frozenset[str]:
@@ -32,6 +42,9 @@ class Compiler:
         (node,) = _nodes(snapshot)
         if node.op in self._cpu_ops:
             raise Unsupported(f"GGML_NPU_CPU_OPS names {node.op}")
+        if node.op == "FLASH_ATTN_EXT" and node.sources[5] and node.src(1).root.persistent:
+            # It would run, but only by copying the cache. Refused, llama.cpp masks cells instead.
+            raise Unsupported.hardware("reading chosen cells of a KV cache in place")
         target = self._backend.target
         # Its neighbours will decide whether a copy is an exact one, so both forms must pass.
         for form in dict.fromkeys([node, *exact.retype([node], MOVES, target)]):
@@ -39,44 +52,82 @@ class Compiler:
             lower(g, form)
             g.close()
 
+    def find_step(self, snapshot: Sequence[Tensor]) -> Step | None:
+        """The form that this graph shares with others, if it is a decoder's step."""
+        if any(LOWERINGS[op].function.__module__.partition(".")[0] != "ggml_npu" for op in _FUSED):
+            return None  # another package's lowering must not be passed over
+        try:
+            return find_step(snapshot, partial(cache_orders, self._backend.target))
+        except (NoStep, Unsupported):
+            return None
+
     def compile(
         self,
         snapshot: Sequence[Tensor],
+        scope: wire.Scope | None,
         progress: Callable[[str], None],
-        note: Callable[[str], None] = print,
+        note: Callable[[str], None],
     ) -> list[bytes | memoryview]:
         """The parts of a result, in order. `note` gets lines for the host's log."""
-        nodes, target = _nodes(snapshot), self._backend.target
-        g = Dataflow(target)
-        for position, node in enumerate(exact.retype(nodes, MOVES, target)):
-            try:
-                lower(g, node)
-            except Cut:
-                return [wire.write_cut(position)]
-            except Unsupported as reason:
-                raise NpuError(
-                    f"{target.name} was given a {node.op} that it cannot run ({reason}). Keep its "
-                    "tensors on the CPU: in llama.cpp with -nkvo for the KV cache, or -ot."
-                ) from None
-        graph = g.close()
-        if not graph.outputs:
-            return [wire.write_manifest([], [], {}, 0)]
+        target, g, programs = self._backend.target, None, []
+        for bucket, tensors in _variants(snapshot, scope):
+            g = Dataflow(target, sibling=g)
+            if cut := self._lower(g, _nodes(tensors), is_step=scope is not None):
+                return [wire.write_cut(cut)]
+            graph, ports = g.close(), g.ports.inputs()
+            inputs = [ports[value] for value in graph.inputs]
+            programs.append(wire.Program(graph, inputs, g.ports.outputs, bucket))
+        if not g or not g.ports.outputs:
+            return [wire.write_manifest([], None)]
 
-        progress(f"compiling {len(nodes)} ops for {target.name}")
+        what = f"{len(_nodes(snapshot))} ops for {target.name}"
+        if scope:
+            what += f", for contexts up to {max(scope.windows)}"
+        progress(f"compiling {what}")
         if cost := constants.expansion_cost(g.baked, target):
             note(cost)
         try:
-            compiled = self._backend.compile(graph)
+            graphs = {f"g{index}": program.graph for index, program in enumerate(programs)}
+            compiled = self._backend.compile_together(graphs, bool(scope and scope.for_hardware))
         except NpuError as error:
             raise NpuError(
-                f"cannot compile {len(nodes)} ops for {target.name}: {error}. Try a smaller batch "
-                "(-ub), or leave an op on the CPU with GGML_NPU_CPU_OPS."
+                f"cannot compile {what}: {error}. Try a smaller context or batch, or leave an op "
+                "on the CPU with GGML_NPU_CPU_OPS."
             ) from None
-        ports = g.ports.inputs()
-        inputs = [ports[value] for value in graph.inputs]
-        size = compiled.binary.size
-        manifest = wire.write_manifest(inputs, g.ports.outputs, compiled.tensor_ids, size)
-        return [manifest, compiled.binary.data]
+        return [wire.write_manifest(programs, compiled), compiled.binary.data]
+
+    def _lower(self, g: Dataflow, nodes: Sequence[Node], is_step: bool) -> int:
+        """Returns 0, or the position of a node that must start a new graph."""
+        attention = {each.result: each for each in find_attention(nodes)} if is_step else {}
+        absorbed = {node for each in attention.values() for node in each.absorbed}
+        for position, node in enumerate(nodes if is_step else exact.retype(nodes, MOVES, g.target)):
+            try:
+                if node in attention:
+                    lower_attention(g, attention[node])
+                elif node.size and node not in absorbed:
+                    lower(g, node)
+            except Cut:
+                return position
+            except Unsupported as reason:
+                raise NpuError(
+                    f"{g.target.name} was given a {node.op} that it cannot run ({reason}). Keep "
+                    "its tensors on the CPU: in llama.cpp with -nkvo for the KV cache, or -ot."
+                ) from None
+        return 0
+
+
+def _variants(
+    snapshot: Sequence[Tensor], scope: wire.Scope | None
+) -> Iterator[tuple[wire.Bucket, Sequence[Tensor]]]:
+    if not scope:
+        yield wire.Bucket(), snapshot
+        return
+    for tokens, least in _CHUNKS[scope.many_outputs]:
+        values = {TOKENS: tokens, STREAMS: 1, FIRST_STREAM: 0}
+        values[OUTPUTS] = tokens if scope.many_outputs else 1
+        values |= zip(CELLS, scope.windows, strict=True)
+        bucket = wire.Bucket(tokens, least, scope.many_outputs, scope.windows)
+        yield bucket, instantiate(snapshot, scope.step, values)
 
 
 def _nodes(snapshot: Sequence[Tensor]) -> list[Node]:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -18,8 +19,17 @@ _COUNTERS = (
     *("splits", "dispatches", "compiles", "loads", "compiler_starts", "registrations"),
     *("bytes_copied", "host_us", "execute_us", "compile_us", "load_us"),
 )
+_ESTIMATES = (
+    *("estimated_us", "cycles", "bytes_read", "bytes_spilled", "bytes_written", "uncosted_ops"),
+)
 _Progress = c.CFUNCTYPE(c.c_bool, c.c_char_p, c.c_double)
 _ErrorHandler = c.CFUNCTYPE(None, c.c_char_p)
+
+
+class Mode(IntEnum):
+    RUN = 0
+    COMPILE_ONLY = 1  # QNN executes nothing, so results are meaningless
+    SKIP = 2  # a compute returns at once
 
 
 @dataclass(frozen=True)
@@ -88,6 +98,24 @@ def stats() -> dict[str, int]:
     counters = (c.c_uint64 * len(_COUNTERS))()
     library().npu_get_stats(counters)
     return dict(zip(_COUNTERS, counters, strict=True))
+
+
+def estimates() -> dict[str, int]:
+    """What Qualcomm's compiler expects of the dispatches so far, and the least that they read."""
+    expected, floor = (c.c_uint64 * len(_ESTIMATES))(), (c.c_uint64 * 2)()
+    library().npu_get_estimate(expected)
+    library().npu_get_floor(floor)
+    names = (*_ESTIMATES, "weight_bytes", "kv_bytes")
+    return dict(zip(names, (*expected, *floor), strict=True))
+
+
+@contextlib.contextmanager
+def in_mode(mode: Mode) -> Iterator[None]:
+    library().npu_set_mode(mode)
+    try:
+        yield
+    finally:
+        library().npu_set_mode(Mode.RUN)
 
 
 @contextlib.contextmanager

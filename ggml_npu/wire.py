@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from enum import IntEnum
 
 import numpy as np
@@ -10,16 +10,21 @@ import numpy as np
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Tensor, Type
 from ggml_npu.qnn import abi
-from ggml_npu.qnn.graph import Array, Shape, Value
+from ggml_npu.qnn.backend import Compiled
+from ggml_npu.qnn.estimate import Estimate
+from ggml_npu.qnn.graph import Array, Graph, Shape, Value
+from ggml_npu.wire_step import Step
 
 VERSION = 1
 FRAME = struct.Struct("<IIQ")  # kind, tensor count, size
 TENSOR = struct.Struct("<24sIIi10i64s4xq4q4q")
 PORT = struct.Struct("<4I8IIiiIII4q4q5q")
-MANIFEST = struct.Struct("<IIQQ")
+MANIFEST = struct.Struct("<IIQ")
 ROTATION = np.dtype(
     [("frequency", "<f4"), ("magnitude", "<f4"), ("section", "<i4"), ("factor", "<i4")]
 )
+SCOPE = struct.Struct("<5I")
+GRAPH = struct.Struct("<7I4x6Q")
 _CONSTANT, _KEPT, _PERSISTENT = 1, 2, 4
 _BINARY_ALIGNMENT = 64
 
@@ -27,10 +32,12 @@ _BINARY_ALIGNMENT = 64
 class Frame(IntEnum):
     SUPPORTS = 1
     COMPILE = 2
-    RESULT = 3
-    REFUSAL = 4
-    ERROR = 5
-    PROGRESS = 6
+    FIND_STEP = 3
+    RESULT = 4
+    REFUSAL = 5
+    ERROR = 6
+    PROGRESS = 7
+    NOTE = 8
 
 
 class PortKind(IntEnum):
@@ -58,12 +65,53 @@ class Port:
     table: bytes = b""
 
 
-def read_snapshot(body: Array, count: int) -> list[Tensor]:
-    """Parses `count` records. The bytes of the constants follow them, except in a dry run."""
-    position = count * TENSOR.size
-    has_data = len(body) > position
+@dataclass(frozen=True)
+class Scope:
+    """Which graphs of a step to compile."""
+
+    step: Step
+    many_outputs: bool  # more than one token of a chunk may be an output
+    windows: tuple[int, ...]  # the cells that each group of caches shows
+    for_hardware: bool  # the simulator cannot load graphs that share their weights
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """A step's graph takes up to `tokens`, and is the one to use when at least `least` remain."""
+
+    tokens: int = 0
+    least: int = 0
+    many_outputs: bool = False
+    windows: tuple[int, ...] = (0, 0)
+
+
+@dataclass(frozen=True)
+class Program:
+    """A graph, and what C needs to run it."""
+
+    graph: Graph
+    inputs: Sequence[Port]
+    outputs: Sequence[Port]
+    bucket: Bucket
+
+
+def read_request(body: Array, count: int) -> tuple[list[Tensor], Scope | None]:
+    """Parses a request to compile. With no scope, the snapshot is compiled as it is."""
+    start = count * TENSOR.size
+    step_size, many_outputs, *windows, for_hardware = SCOPE.unpack_from(body[start:].data)
+    end = start + SCOPE.size + step_size
+    snapshot = read_snapshot(body, count, body[end:])
+    if not step_size:
+        return snapshot, None
+    step = Step.read(body[end - step_size : end].tobytes())
+    return snapshot, Scope(step, bool(many_outputs), tuple(windows), bool(for_hardware))
+
+
+def read_snapshot(body: Array, count: int, constants: Array | None = None) -> list[Tensor]:
+    """Parses `count` records. A dry run has no bytes for the constants."""
+    position = 0
     tensors: list[Tensor] = []
-    for index, record in enumerate(TENSOR.iter_unpack(body[:position].tobytes())):
+    for index, record in enumerate(TENSOR.iter_unpack(body[: count * TENSOR.size].tobytes())):
         op, type_id, flags, root = record[:4]
         try:
             type = Type(type_id)
@@ -83,8 +131,8 @@ def read_snapshot(body: Array, count: int) -> list[Tensor]:
             kept=bool(flags & _KEPT),
             persistent=bool(flags & _PERSISTENT),
         )
-        if tensor.constant and has_data:
-            tensor = replace(tensor, data=body[position : position + tensor.extent])
+        if tensor.constant and constants is not None:
+            tensor = replace(tensor, data=constants[position : position + tensor.extent])
             position += tensor.extent
         tensors.append(tensor)
     return tensors
@@ -92,21 +140,28 @@ def read_snapshot(body: Array, count: int) -> list[Tensor]:
 
 def write_cut(nodes: int) -> bytes:
     """The result that asks for the first `nodes` nodes as a graph of their own."""
-    return MANIFEST.pack(nodes, 0, 0, 0)
+    return MANIFEST.pack(nodes, 0, 0)
 
 
-def write_manifest(
-    inputs: Sequence[Port], outputs: Sequence[Port], ids: Mapping[Value, int], binary_size: int
-) -> bytes:
+def write_manifest(programs: Sequence[Program], compiled: Compiled | None) -> bytes:
     """All of a result that comes before its context binary."""
-    ports, tables = b"", b""
-    for position, port in enumerate([*inputs, *outputs]):
+    parts = [MANIFEST.pack(0, len(programs), compiled.binary.size if compiled else 0)]
+    if compiled:
+        for program, estimate in zip(programs, compiled.estimates, strict=True):
+            parts.append(_write_program(program, compiled.tensor_ids, estimate))
+    return b"".join(parts) + bytes(-sum(map(len, parts)) % _BINARY_ALIGNMENT)
+
+
+def _write_program(program: Program, ids: Mapping[Value, int], estimate: Estimate) -> bytes:
+    ports, tables = [], b""
+    for position, port in enumerate([*program.inputs, *program.outputs]):
         if port.table:
             port = replace(port, args=(len(tables), len(port.table)))
             tables += port.table
-        ports += _write_port(port, ids[port.value], is_output=position >= len(inputs))
-    tables += bytes(-(MANIFEST.size + len(ports) + len(tables)) % _BINARY_ALIGNMENT)
-    return MANIFEST.pack(0, len(inputs) + len(outputs), len(tables), binary_size) + ports + tables
+        ports.append(_write_port(port, ids[port.value], position >= len(program.inputs)))
+    *bucket, windows = astuple(program.bucket)
+    header = GRAPH.pack(len(ports), len(tables), *bucket, *windows, *astuple(estimate))
+    return header + b"".join(ports) + tables
 
 
 def _write_port(port: Port, tensor_id: int, is_output: bool) -> bytes:

@@ -60,11 +60,17 @@ class Worker:
 
     def _answer(self, kind: int, count: int, body: Array) -> list[bytes | memoryview]:
         compiler = self._compiler
-        snapshot = wire.read_snapshot(body, count)
         if kind == Frame.SUPPORTS:
-            compiler.check(snapshot)
+            compiler.check(wire.read_snapshot(body, count))
             return []
-        parts = compiler.compile(snapshot, lambda text: self._send(Frame.PROGRESS, text.encode()))
+        if kind == Frame.FIND_STEP:
+            step = compiler.find_step(wire.read_snapshot(body, count))
+            return [step.write()] if step else []
+        parts = compiler.compile(
+            *wire.read_request(body, count),
+            progress=lambda text: self._send(Frame.PROGRESS, text.encode()),
+            note=lambda text: self._send(Frame.NOTE, text.encode()),
+        )
         self._make_room(sum(map(len, parts)))
         return parts
 

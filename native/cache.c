@@ -28,10 +28,10 @@ static npu_status prepare(npu_digest key, const char *suffix, char path[NPU_PATH
 
 // Compiled graphs
 
-bool cache_open(npu_digest key, cache_entry *entry) {
+bool cache_open(npu_digest key, const char *kind, cache_entry *entry) {
     char path[NPU_PATH_MAX];
     entry_header header;
-    if (!path_of(key, "graph", path) || !os_map_file(path, &entry->file)) return false;
+    if (!path_of(key, kind, path) || !os_map_file(path, &entry->file)) return false;
     if (entry->file.size >= sizeof header) {
         memcpy(&header, entry->file.data, sizeof header);
         entry->content = (npu_bytes){(const char *)entry->file.data + sizeof header,
@@ -47,14 +47,14 @@ bool cache_open(npu_digest key, cache_entry *entry) {
 
 void cache_close(cache_entry *entry) { os_free((void *)entry->file.data, entry->file.size); }
 
-void cache_store(const npu_device *device, npu_digest key, npu_bytes content) {
+void cache_store(const npu_device *device, npu_digest key, const char *kind, npu_bytes content) {
     static bool warned;
     char path[NPU_PATH_MAX];
     entry_header header = {.version = CACHE_VERSION, .checksum = npu_hash(key, content.data, content.size)};
     memcpy(header.magic, MAGIC, sizeof MAGIC);
     NPU_FORMAT(header.device, "%s", device->name);
     NPU_FORMAT(header.description, "%s", device->description);
-    npu_status status = prepare(key, "graph", path);
+    npu_status status = prepare(key, kind, path);
     if (!status) status = os_replace_file(path, (npu_bytes[]){{&header, sizeof header}, content}, 2);
     if (status && !warned)
         npu_note("warning: cannot write to the cache %s (%s), so graphs will be compiled again next "

@@ -8,9 +8,10 @@ typedef struct {
     npu_bytes file, content;
 } cache_entry;
 
-bool cache_open(npu_digest key, cache_entry *entry);
+// `kind` is "graph" or "step".
+bool cache_open(npu_digest key, const char *kind, cache_entry *entry);
 void cache_close(cache_entry *entry);
-void cache_store(const npu_device *device, npu_digest key, npu_bytes content);
+void cache_store(const npu_device *device, npu_digest key, const char *kind, npu_bytes content);
 
 bool answers_find(npu_digest identity, npu_digest key, bool *answer);
 void answers_add(npu_digest identity, npu_digest key, bool answer);

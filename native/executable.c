@@ -5,74 +5,109 @@
 
 #include "platform.h"
 
-static npu_executable *executables;
+npu_mode executable_mode;
+static npu_estimate estimated;
 
-static npu_status load(const npu_device *device, npu_bytes compiled, npu_executable *executable) {
+void npu_get_estimate(npu_estimate *estimate) {
+    os_lock();
+    *estimate = estimated;
+    os_unlock();
+}
+
+// Takes `size` bytes off the front. NULL if there are not so many.
+static const void *take(npu_bytes *bytes, size_t size) {
+    const char *front = bytes->data;
+    if (size > bytes->size) return NULL;
+    *bytes = (npu_bytes){front + size, bytes->size - size};
+    return front;
+}
+
+static npu_status read_program(const npu_device *device, npu_bytes *rest, npu_program *program) {
+    const void *header = take(rest, sizeof program->wire);
+    if (header) memcpy(&program->wire, header, sizeof program->wire);
+    const void *ports = take(rest, program->wire.port_count * sizeof(wire_port));
+    npu_bytes table = {take(rest, program->wire.table_size), program->wire.table_size};
+    if (!header || !ports || !table.data || !program->wire.port_count) return npu_fail("it is cut short");
+    return readwrite_open(&program->ports, device, ports, program->wire.port_count, table);
+}
+
+static npu_status load_context(npu_executable *executable, const void *binary) {
+    const npu_device *device = executable->device;
+    qnn_error error = device->api->context_from_binary(device->backend, device->handle, NULL, binary,
+                                                       executable->size, &executable->context, NULL);
+    if (error) executable->context = NULL;
+    NPU_TRY(qnn_check(error, "load it"));
+    for (size_t i = 0; i < executable->count; i++) {
+        npu_program *program = &executable->programs[i];
+        char name[24];
+        NPU_FORMAT(name, "g%zu", i);
+        program->ports.context = executable->context;
+        error = device->api->graph_retrieve(executable->context, name, &program->handle);
+        NPU_TRY(qnn_check(error, "find its graph"));
+    }
+    return NPU_OK;
+}
+
+static npu_status load(npu_bytes rest, npu_executable *executable) {
     wire_manifest manifest;
-    if (compiled.size < sizeof manifest) return npu_fail("it is cut short");
-    memcpy(&manifest, compiled.data, sizeof manifest);
-    size_t rest = compiled.size - sizeof manifest, ports_size = manifest.port_count * sizeof(wire_port);
-    if (ports_size > rest || manifest.table_size > rest - ports_size ||
-        manifest.binary_size != rest - ports_size - manifest.table_size)
-        return npu_fail("its parts do not add up to its size");
+    const void *header = take(&rest, sizeof manifest);
+    if (header) memcpy(&manifest, header, sizeof manifest);
+    if (!header || manifest.binary_size > rest.size || manifest.graph_count > rest.size / sizeof(wire_graph))
+        return npu_fail("it is cut short");
     executable->cut = manifest.cut;
     executable->size = manifest.binary_size;
-    if (!manifest.port_count) return NPU_OK;
+    if (!manifest.graph_count) return NPU_OK;
 
-    const char *wire_ports = (const char *)compiled.data + sizeof manifest;
-    npu_bytes table = {wire_ports + ports_size, manifest.table_size};
-    npu_ports *ports = &executable->ports;
-    NPU_TRY(readwrite_open(ports, device, wire_ports, manifest.port_count, table));
-    const char *binary = wire_ports + ports_size + table.size;
-    qnn_error error = device->api->context_from_binary(device->backend, device->handle, NULL, binary,
-                                                       manifest.binary_size, &ports->context, NULL);
-    if (error) ports->context = NULL;
-    NPU_TRY(qnn_check(error, "load it"));
-    return qnn_check(device->api->graph_retrieve(ports->context, "graph", &executable->graph),
-                     "find its graph");
+    rest.size -= manifest.binary_size;
+    const char *binary = (const char *)rest.data + rest.size;
+    if (!(executable->programs = calloc(manifest.graph_count, sizeof(npu_program))))
+        return npu_out_of_memory(manifest.graph_count * sizeof(npu_program));
+    while (executable->count < manifest.graph_count)
+        NPU_TRY(read_program(executable->device, &rest, &executable->programs[executable->count++]));
+    return executable_mode == NPU_RUN ? load_context(executable, binary) : NPU_OK;
 }
 
 npu_status executable_load(const npu_device *device, npu_bytes compiled, npu_executable **loaded) {
     npu_executable *executable = calloc(1, sizeof *executable);
     if (!executable) return npu_out_of_memory(sizeof *executable);
-    executable->next = executables;
-    executables = executable;
-    npu_status status = load(device, compiled, executable);
+    executable->device = device;
+    npu_status status = load(compiled, executable);
     if (status) executable_free(executable);
     *loaded = status ? NULL : executable;
     return status;
 }
 
 void executable_free(npu_executable *executable) {
-    npu_executable **link = &executables;
-    while (*link != executable) link = &(*link)->next;
-    *link = executable->next;
-    npu_ports *ports = &executable->ports;
-    readwrite_close(ports);
-    if (ports->context) ports->device->api->context_free(ports->context, NULL);
+    for (size_t i = 0; i < executable->count; i++) readwrite_close(&executable->programs[i].ports);
+    if (executable->context) executable->device->api->context_free(executable->context, NULL);
+    free(executable->programs);
     free(executable);
 }
 
-static npu_status execute(npu_executable *executable) {
-    npu_ports *ports = &executable->ports;
+static npu_status execute(npu_program *program) {
+    npu_ports *ports = &program->ports;
     uint32_t inputs = (uint32_t)ports->input_count, outputs = (uint32_t)ports->count - inputs;
     uint64_t start = os_now_us();
-    qnn_error error = ports->device->api->graph_execute(executable->graph, ports->tensors, inputs,
+    qnn_error error = ports->device->api->graph_execute(program->handle, ports->tensors, inputs,
                                                         ports->tensors + inputs, outputs, NULL, NULL);
     npu_counters.execute_us += os_now_us() - start;
-    npu_counters.dispatches += !error;
     return qnn_check(error, "run a graph");
 }
 
-npu_status executable_run(npu_executable *executable, const npu_span *spans, size_t count) {
-    if (!executable->graph) return NPU_OK;
-    NPU_TRY(readwrite_bind(&executable->ports, spans, count));
-    NPU_TRY(execute(executable));
-    readwrite_commit(&executable->ports, spans); // only after success: a failed run changes nothing
-    return NPU_OK;
+static void count_dispatch(const npu_estimate *estimate) {
+    npu_counters.dispatches++;
+    estimated.us += estimate->us;
+    estimated.cycles += estimate->cycles;
+    estimated.bytes_read += estimate->bytes_read;
+    estimated.bytes_spilled += estimate->bytes_spilled;
+    estimated.bytes_written += estimate->bytes_written;
+    estimated.uncosted_ops += estimate->uncosted_ops;
 }
 
-void executables_forget_memory(const npu_memory *memory) {
-    for (npu_executable *each = executables; each; each = each->next)
-        readwrite_forget(&each->ports, memory);
+npu_status program_run(npu_program *program, const npu_span *spans, size_t count) {
+    NPU_TRY(readwrite_bind(&program->ports, spans, count));
+    if (program->handle) NPU_TRY(execute(program));
+    readwrite_commit(&program->ports, spans); // only after success: a failed run changes nothing
+    count_dispatch(&program->wire.estimate);
+    return NPU_OK;
 }

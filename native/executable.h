@@ -1,20 +1,26 @@
-// A compiled graph, loaded into QNN and ready to run on spans.
+// A compiled context, loaded into QNN, whose graphs are ready to run on spans.
 #pragma once
 
 #include "readwrite.h"
 
-typedef struct npu_executable {
-    struct npu_executable *next;
-    uint32_t cut; // see wire_manifest
-    void *graph;  // NULL if there is nothing to run
+typedef struct {
+    wire_graph wire;
+    void *handle; // NULL if it was loaded only to be estimated
     npu_ports ports;
+} npu_program;
+
+typedef struct {
+    const npu_device *device;
+    uint32_t cut; // see wire_manifest
+    void *context;
+    npu_program *programs;
+    size_t count;
     size_t size; // of its context binary
 } npu_executable;
+
+extern npu_mode executable_mode;
 
 // `compiled` is a compiler's result. It is not needed afterwards.
 npu_status executable_load(const npu_device *device, npu_bytes compiled, npu_executable **loaded);
 void executable_free(npu_executable *executable);
-npu_status executable_run(npu_executable *executable, const npu_span *spans, size_t count);
-
-// Gives up every mem handle into memory that is about to be freed.
-void executables_forget_memory(const npu_memory *memory);
+npu_status program_run(npu_program *program, const npu_span *spans, size_t count);

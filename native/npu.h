@@ -25,6 +25,22 @@ typedef struct {
     uint64_t load_us;
 } npu_stats;
 
+// What Qualcomm's compiler expects of the dispatches so far. Only some SoCs have estimates.
+typedef struct {
+    uint64_t us, cycles, bytes_read, bytes_spilled, bytes_written, uncosted_ops;
+} npu_estimate;
+
+// The bytes that the graphs so far could not have avoided reading.
+typedef struct {
+    uint64_t weights, caches;
+} npu_floor;
+
+typedef enum {
+    NPU_RUN,
+    NPU_COMPILE_ONLY, // QNN executes nothing, so results are meaningless
+    NPU_SKIP,         // a compute returns at once
+} npu_mode;
+
 // Called several times a second while a graph compiles, then once with no stage.
 // Returning true cancels the compilation.
 typedef bool (*npu_progress)(const char *stage, double seconds);
@@ -37,6 +53,9 @@ NPU_API const char *npu_cache_folder(void);
 NPU_API npu_status npu_start(const char *kind, const char **name, const char **description);
 
 NPU_API void npu_get_stats(npu_stats *stats);
+NPU_API void npu_get_estimate(npu_estimate *estimate);
+NPU_API void npu_get_floor(npu_floor *floor);
+NPU_API void npu_set_mode(npu_mode mode);
 NPU_API void npu_set_progress(npu_progress callback);
 
 // With a handler, failures inside ggml's calls go to it and not to stderr.

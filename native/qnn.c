@@ -102,7 +102,7 @@ static void describe(npu_device_kind kind, npu_device *device) {
 npu_status device_start(npu_device_kind kind, npu_device **started) {
     npu_device *device = *started = &devices[kind];
     if (device->started) return NPU_OK;
-    *device = (npu_device){.name = KINDS[kind].name};
+    *device = (npu_device){.name = KINDS[kind].name, .is_htp = kind == DEVICE_HTP};
     NPU_FORMAT(device->library, OS_QNN_LIBRARY_FORMAT, settings.qnn_folder, KINDS[kind].library);
     if (!os_exists(device->library)) return missing(kind, device->library);
 

@@ -10,6 +10,7 @@ typedef struct {
     char library[NPU_PATH_MAX];
     const char *build;
     uint32_t soc;
+    bool is_htp;
     bool shares_memory;  // it can map rpcmem allocations
     npu_digest identity; // of all that a compiled graph depends on, besides the graph
     const qnn_provider *api;

@@ -81,12 +81,8 @@ npu_status readwrite_open(npu_ports *ports, const npu_device *device, const void
     return memory_alloc(staged, device->shares_memory, &ports->staging);
 }
 
-void readwrite_forget(npu_ports *ports, const npu_memory *memory) {
-    if (ports->context) handles_forget(ports->context, memory ? memory->data : NULL);
-}
-
 void readwrite_close(npu_ports *ports) {
-    readwrite_forget(ports, NULL);
+    if (ports->context) handles_forget(ports->context, NULL);
     memory_free(&ports->staging);
     for (size_t i = 0; i < ports->count; i++) free(ports->ports[i].row_offsets);
     free(ports->ports);

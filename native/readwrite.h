@@ -32,5 +32,3 @@ npu_status readwrite_open(npu_ports *ports, const npu_device *device, const void
 void readwrite_close(npu_ports *ports);
 npu_status readwrite_bind(npu_ports *ports, const npu_span *spans, size_t span_count);
 void readwrite_commit(const npu_ports *ports, const npu_span *spans);
-// Gives up the mem handles into memory that is about to be freed.
-void readwrite_forget(npu_ports *ports, const npu_memory *memory);

@@ -77,20 +77,7 @@ static bool same_layout(const wire_port *port, const npu_span *span) {
 
 char *port_in_place(const wire_port *port, const npu_span *span) {
     if (port->kind == PORT_RANGE) return span->data + port->args.offset;
-    return port->kind == PORT_VIEW && same_layout(port, span) ? span->data : NULL;
-}
-
-static inline void copy_strided(char *to, int64_t to_step, const char *from, int64_t from_step,
-                                int64_t count, int64_t size) {
-    if (to_step == size && from_step == size) {
-        memcpy(to, from, (size_t)(count * size));
-    } else if (size == 2) {
-        for (int64_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, 2);
-    } else if (size == 4) {
-        for (int64_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, 4);
-    } else {
-        for (int64_t i = 0; i < count; i++) memcpy(to + i * to_step, from + i * from_step, (size_t)size);
-    }
+    return port->kind == PORT_VIEW && !span->transient && same_layout(port, span) ? span->data : NULL;
 }
 
 // How many elements of a row one call can convert.
@@ -126,7 +113,7 @@ static void pad(const wire_port *port, const npu_span *span, char *staged) {
 
 // Row numbers
 
-static int64_t integer_at(const npu_span *span, int64_t offset) {
+int64_t span_integer(const npu_span *span, int64_t offset) {
     int64_t wide;
     int32_t narrow;
     if (span->block_size == 8) return memcpy(&wide, span->data + offset, 8), wide;
@@ -143,7 +130,7 @@ static npu_status stage_indices(const wire_port *port, const npu_span *span, cha
     int64_t lowest = width > limit ? -1 : 0; // a window with a row to spare starts with -1, for none
     FOR_ROWS(span->ne + 1) {
         for (int64_t i = 0; i < span->ne[0]; i++) {
-            int64_t row = integer_at(span, ROW(span->nb) + i * span->nb[0]);
+            int64_t row = span_integer(span, ROW(span->nb) + i * span->nb[0]);
             if (row < lowest || row >= limit) return bad_row(row, limit);
             row -= port->args.window.first + lowest;
             bool inside = row >= 0 && row / period < count && row % period < width;
@@ -157,7 +144,7 @@ static npu_status stage_indices(const wire_port *port, const npu_span *span, cha
 npu_status port_locate_rows(const npu_span *span, const npu_span *indices, int64_t *offsets) {
     const int64_t counts[] = {indices->ne[0], span->ne[2], span->ne[3]};
     FOR_ROWS(counts) {
-        int64_t row = integer_at(indices, i1 * indices->nb[0] + i2 % indices->ne[1] * indices->nb[1] +
+        int64_t row = span_integer(indices, i1 * indices->nb[0] + i2 % indices->ne[1] * indices->nb[1] +
                                               i3 % indices->ne[2] * indices->nb[2]);
         if (row < 0 || row >= span->ne[1]) return bad_row(row, span->ne[1]);
         *offsets++ = row * span->nb[1] + i2 * span->nb[2] + i3 * span->nb[3];
@@ -185,7 +172,7 @@ static npu_status stage_rotary(const wire_port *port, const char *table, const n
             const wire_rotation *r = &rotations[i];
             float factor = 1;
             if (factors) memcpy(&factor, factors->data + r->factor * factors->nb[0], sizeof factor);
-            int64_t position = integer_at(positions, (r->section * tokens + token) * positions->nb[0]);
+            int64_t position = span_integer(positions, (r->section * tokens + token) * positions->nb[0]);
             double angle = (double)position * r->frequency / factor;
             staged[token * count + i] = r->magnitude * (float)cos(angle);
             staged[(room + token) * count + i] = r->magnitude * (float)sin(angle);

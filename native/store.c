@@ -5,12 +5,11 @@
 #include "cache.h"
 #include "platform.h"
 
-enum { MOST_RESIDENT = 1024 };
+enum { MOST_RESIDENT = 1024, RECENT_DISPATCHES = 256 };
 
 typedef struct {
-    npu_digest key;
+    store_name name;
     npu_executable *executable;
-    const void *owner;
     uint64_t used;
 } resident;
 
@@ -20,7 +19,7 @@ static uint64_t clock;
 
 npu_executable *store_find(npu_digest key) {
     for (size_t i = 0; i < count; i++) {
-        if (!npu_same(residents[i].key, key)) continue;
+        if (!npu_same(residents[i].name.key, key)) continue;
         residents[i].used = ++clock;
         return residents[i].executable;
     }
@@ -34,7 +33,7 @@ static void drop_at(size_t index) {
 
 void store_drop(const void *owner) {
     for (size_t i = count; i-- > 0;)
-        if (!owner || residents[i].owner == owner) drop_at(i);
+        if (!owner || residents[i].name.owner == owner) drop_at(i);
 }
 
 static void make_room(size_t wanted) {
@@ -49,42 +48,68 @@ static void make_room(size_t wanted) {
     }
 }
 
-static npu_status load(const npu_device *device, npu_bytes compiled, npu_executable **executable) {
-    make_room(compiled.size);
-    return executable_load(device, compiled, executable);
+// A growing context leaves its smaller graphs behind, each with a copy of the weights, so they go.
+// But sequences of different lengths take turns: if one comes back soon, the others stay.
+static void retire_family(store_name name) {
+    static struct {
+        npu_digest key;
+        uint64_t dispatch;
+    } retired[16];
+    static size_t next;
+    if (npu_same(name.family, (npu_digest){0})) return;
+    for (size_t i = 0; i < NPU_COUNT(retired); i++)
+        if (npu_same(retired[i].key, name.key) && npu_counters.dispatches - retired[i].dispatch < RECENT_DISPATCHES)
+            return;
+    for (size_t i = count; i-- > 0;) {
+        if (!npu_same(residents[i].name.family, name.family)) continue;
+        retired[next].key = residents[i].name.key;
+        retired[next].dispatch = npu_counters.dispatches;
+        next = (next + 1) % NPU_COUNT(retired);
+        drop_at(i);
+    }
 }
 
-static bool from_disk(const npu_device *device, npu_digest key, npu_executable **executable) {
+static npu_status admit(const npu_device *device, store_name name, npu_bytes compiled,
+                        npu_executable **executable) {
+    retire_family(name);
+    make_room(compiled.size);
+    NPU_TRY(executable_load(device, compiled, executable));
+    residents[count++] = (resident){name, *executable, ++clock};
+    return NPU_OK;
+}
+
+npu_executable *store_load(const npu_device *device, store_name name) {
+    npu_executable *executable = store_find(name.key);
+    uint64_t start = os_now_us();
     cache_entry entry;
-    if (!cache_open(key, &entry)) return false;
-    npu_status status = load(device, entry.content, executable);
+    if (executable || !cache_open(name.key, "graph", &entry)) return executable;
+    npu_status status = admit(device, name, entry.content, &executable);
     cache_close(&entry);
     if (status) npu_note("a cached graph is of no use: %s. Compiling it again.", status);
-    npu_counters.loads += !status && (*executable)->graph;
-    return !status;
+    else npu_counters.loads += executable->count;
+    npu_counters.load_us += os_now_us() - start;
+    return executable;
 }
 
-static npu_status from_compiler(const npu_device *device, npu_digest key, const npu_request *request,
-                                npu_executable **executable) {
+npu_status store_compile(const npu_device *device, store_name name, const npu_request *request,
+                         npu_executable **executable) {
     npu_bytes compiled;
     npu_status status = worker_compile(device, request, &compiled);
-    if (!status && (status = load(device, compiled, executable)))
+    uint64_t start = os_now_us();
+    if (!status && (status = admit(device, name, compiled, executable)))
         status = npu_fail("a graph compiled, but %s. Offload fewer layers, or use a smaller batch.", status);
     if (!status) {
-        npu_counters.compiles += (*executable)->graph != NULL;
-        cache_store(device, key, compiled);
+        npu_counters.compiles += (*executable)->count;
+        cache_store(device, name.key, "graph", compiled);
     }
     free((void *)compiled.data);
+    npu_counters.load_us += os_now_us() - start;
     return status;
 }
 
-npu_status store_fetch(const npu_device *device, npu_digest key, const npu_request *request,
-                       const void *owner, npu_executable **executable) {
-    if ((*executable = store_find(key))) return NPU_OK;
-    uint64_t start = os_now_us() - npu_counters.compile_us;
-    npu_status status = NPU_OK;
-    if (!from_disk(device, key, executable)) status = from_compiler(device, key, request, executable);
-    if (!status) residents[count++] = (resident){key, *executable, owner, ++clock};
-    npu_counters.load_us += os_now_us() - npu_counters.compile_us - start;
-    return status;
+void npu_set_mode(npu_mode mode) {
+    os_lock();
+    if (mode == NPU_RUN && executable_mode != NPU_RUN) store_drop(NULL); // they have no QNN context
+    executable_mode = mode;
+    os_unlock();
 }

@@ -7,11 +7,13 @@ enum { WIRE_VERSION = 1, WIRE_SOURCES = 10, WIRE_PARAMS = 16, WIRE_RANK = 8, WIR
 
 typedef enum {
     FRAME_SUPPORTS = 1, // a snapshot of one node
-    FRAME_COMPILE,      // a snapshot, then the bytes of each constant
+    FRAME_COMPILE,      // a snapshot, a wire_scope and the step that it announces, then each constant
+    FRAME_FIND_STEP,    // a snapshot; the result is a step, or empty
     FRAME_RESULT,
     FRAME_REFUSAL,
     FRAME_ERROR,
     FRAME_PROGRESS,
+    FRAME_NOTE, // a line for the log
 } wire_frame_kind;
 
 typedef struct {
@@ -77,9 +79,60 @@ typedef struct {
 } wire_port;
 _Static_assert(sizeof(wire_port) == 176, "ggml_npu/wire.py has the same layout");
 
-// A compiler's result: this, the ports (inputs first), their tables, then the context binary.
+// A step is the form that all of a decoder's graphs share, whatever their token count or context.
+// ggml_npu/passes/step.py explains it.
+
+enum { STEP_GROUPS = 2, STEP_WINDOWS = 32 };
+enum { VAR_TOKENS, VAR_STREAMS, VAR_FIRST_STREAM, VAR_OUTPUTS, VAR_CELLS, VARS = VAR_CELLS + STEP_GROUPS };
+
+// The factor times each variable whose bit is set.
+typedef struct {
+    int64_t factor;
+    uint32_t variables, ignored;
+} wire_number;
+
+typedef struct {
+    wire_number offset, ne[4], nb[4];
+} wire_geometry;
+
+// The caches that share a mask and cell numbers. A sliding window makes a second group.
+typedef struct {
+    int32_t mask, key_indices, value_indices;
+    int32_t transposed_rows;       // if values are stored transposed, how many each token writes
+    int64_t cells;                 // of one stream
+    int64_t windows[STEP_WINDOWS]; // the counts of cells that graphs are made for, up to `cells`
+} wire_group;
+
+typedef struct {
+    int32_t span, group, transposed;
+    int32_t order[3]; // how QNN wants 0 channels, 1 cells and 2 heads, from the innermost
+} wire_cache;
+
+// Followed by its caches, then the geometry of each tensor.
+typedef struct {
+    uint32_t tensor_count, group_count, cache_count;
+    int32_t output_ids;
+    wire_group groups[STEP_GROUPS];
+} wire_step;
+
+// Which graphs of a step to compile.
+typedef struct {
+    uint32_t step_size; // 0 to compile the snapshot as it is
+    uint32_t many_outputs, windows[STEP_GROUPS];
+    uint32_t for_hardware; // the simulator cannot load graphs that share their weights
+} wire_scope;
+
+// Followed by its ports, inputs first, and their tables.
+typedef struct {
+    uint32_t port_count, table_size;
+    // A step's graph takes up to `tokens`, and is the one to use when at least `least` remain.
+    uint32_t tokens, least, many_outputs, windows[STEP_GROUPS], reserved;
+    npu_estimate estimate;
+} wire_graph;
+
+// A compiler's result: this, its graphs ("g0", "g1", ...), and last the context binary.
 typedef struct {
     uint32_t cut; // if not 0 there is no graph: compile this many nodes apart from the rest
-    uint32_t port_count;
-    uint64_t table_size, binary_size;
+    uint32_t graph_count;
+    uint64_t binary_size;
 } wire_manifest;

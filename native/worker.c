@@ -81,26 +81,35 @@ static npu_status receive_all(job *job, void *data, size_t size) {
     return state == OS_DONE ? NPU_OK : died();
 }
 
-static size_t size_of(const npu_request *request) {
-    size_t size = request->count * sizeof(wire_tensor);
-    for (size_t i = 0; i < request->constant_count; i++) size += request->constants[i].size;
-    return size;
+static npu_status send_request(job *job, wire_frame_kind kind, const npu_request *request, size_t *size) {
+    bool compiles = kind == FRAME_COMPILE;
+    const npu_bytes parts[] = {
+        {request->tensors, request->count * sizeof(wire_tensor)},
+        {&request->scope, compiles ? sizeof request->scope : 0},
+        {request->step, compiles ? request->scope.step_size : 0},
+    };
+    size_t constant_count = compiles ? request->constant_count : 0;
+    for (size_t i = 0; i < NPU_COUNT(parts); i++) *size += parts[i].size;
+    for (size_t i = 0; i < constant_count; i++) *size += request->constants[i].size;
+    wire_frame frame = {kind, (uint32_t)request->count, *size};
+    NPU_TRY(send_all(job, (npu_bytes){&frame, sizeof frame}));
+    for (size_t i = 0; i < NPU_COUNT(parts); i++) NPU_TRY(send_all(job, parts[i]));
+    for (size_t i = 0; i < constant_count; i++) NPU_TRY(send_all(job, request->constants[i]));
+    return NPU_OK;
 }
 
-// On return `frame` is the reply, and `body` its bytes with a zero after them.
-static npu_status exchange(job *job, const npu_request *request, wire_frame *frame, char **body) {
-    NPU_TRY(send_all(job, (npu_bytes){frame, sizeof *frame}));
-    NPU_TRY(send_all(job, (npu_bytes){request->tensors, request->count * sizeof(wire_tensor)}));
-    for (size_t i = 0; i < request->constant_count; i++) NPU_TRY(send_all(job, request->constants[i]));
+// `body` gets the reply's bytes, with a zero after them.
+static npu_status receive_reply(job *job, wire_frame *frame, char **body) {
     for (;;) {
         NPU_TRY(receive_all(job, frame, sizeof *frame));
-        if (frame->kind < FRAME_RESULT || frame->kind > FRAME_PROGRESS || frame->size >= PTRDIFF_MAX)
+        if (frame->kind < FRAME_RESULT || frame->kind > FRAME_NOTE || frame->size >= PTRDIFF_MAX)
             return npu_fail("the compiler's reply makes no sense. Check GGML_NPU_PYTHON.");
         free(*body);
         if (!(*body = calloc(1, frame->size + 1))) return npu_out_of_memory(frame->size);
         NPU_TRY(receive_all(job, *body, frame->size));
-        if (frame->kind != FRAME_PROGRESS) return NPU_OK;
-        NPU_FORMAT(job->stage, "%s", *body);
+        if (frame->kind < FRAME_PROGRESS) return NPU_OK;
+        if (frame->kind == FRAME_NOTE) npu_note("%s", *body);
+        else NPU_FORMAT(job->stage, "%s", *body);
         NPU_TRY(keep_waiting(job));
     }
 }
@@ -108,10 +117,10 @@ static npu_status exchange(job *job, const npu_request *request, wire_frame *fra
 static npu_status ask(const npu_device *device, wire_frame_kind kind, const npu_request *request,
                       wire_frame *reply, char **body) {
     job job = {.start = os_now_us()};
-    size_t size = size_of(request);
-    *reply = (wire_frame){kind, (uint32_t)request->count, size};
+    size_t size = 0;
     NPU_TRY(start(device));
-    npu_status status = exchange(&job, request, reply, body);
+    npu_status status = send_request(&job, kind, request, &size);
+    if (!status) status = receive_reply(&job, reply, body);
     if (progress && job.reported) progress(NULL, 0);
     if (status || size > LARGE_REQUEST) worker_stop();
     npu_counters.compile_us += os_now_us() - job.start;
@@ -119,7 +128,7 @@ static npu_status ask(const npu_device *device, wire_frame_kind kind, const npu_
 }
 
 npu_status worker_supports(const npu_device *device, const npu_request *request, bool *supported) {
-    wire_frame reply;
+    wire_frame reply = {0};
     char *body = NULL;
     npu_status status = ask(device, FRAME_SUPPORTS, request, &reply, &body);
     *supported = reply.kind == FRAME_RESULT;
@@ -127,10 +136,19 @@ npu_status worker_supports(const npu_device *device, const npu_request *request,
     return status;
 }
 
-npu_status worker_compile(const npu_device *device, const npu_request *request, npu_bytes *result) {
-    wire_frame reply;
+static npu_status ask_for_bytes(const npu_device *device, wire_frame_kind kind, const npu_request *request,
+                                npu_bytes *result) {
+    wire_frame reply = {0};
     char *body = NULL;
-    npu_status status = ask(device, FRAME_COMPILE, request, &reply, &body);
+    npu_status status = ask(device, kind, request, &reply, &body);
     *result = (npu_bytes){body, reply.size};
     return status;
+}
+
+npu_status worker_find_step(const npu_device *device, const npu_request *request, npu_bytes *result) {
+    return ask_for_bytes(device, FRAME_FIND_STEP, request, result);
+}
+
+npu_status worker_compile(const npu_device *device, const npu_request *request, npu_bytes *result) {
+    return ask_for_bytes(device, FRAME_COMPILE, request, result);
 }

@@ -9,9 +9,12 @@ typedef struct {
     size_t count;
     const npu_bytes *constants;
     size_t constant_count;
+    wire_scope scope;
+    const wire_step *step; // if the scope has one
 } npu_request;
 
 npu_status worker_supports(const npu_device *device, const npu_request *request, bool *supported);
-// The caller frees the result's data.
+// Of these two, the caller frees the result's data.
+npu_status worker_find_step(const npu_device *device, const npu_request *request, npu_bytes *result);
 npu_status worker_compile(const npu_device *device, const npu_request *request, npu_bytes *result);
 void worker_stop(void);

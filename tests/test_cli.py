@@ -92,12 +92,12 @@ def test_stats_file(cli, tiny, tmp_path):
 
 def test_cache_list_and_clear(cli, tiny, tmp_path):
     assert json.loads(cli("cache", "list", "--json").stdout)["graphs"] == []
-    compiles = json.loads(cli("run", tiny()[0], "-p", "a", "-n", 2, "--json").stdout)["compiles"]
+    cli("run", tiny()[0], "-p", "a", "-n", 2)
     graphs = json.loads(cli("cache", "list", "--json").stdout)["graphs"]
-    assert [graph["device"] for graph in graphs] == ["QNN-CPU"] * compiles
+    assert [graph["device"] for graph in graphs] == ["QNN-CPU"]
     assert "CPU backend" in cli("cache", "list").stdout
     (tmp_path / "cache" / "notes.graph").write_text("not ours")
-    assert f"Removed {compiles} graphs" in cli("cache", "clear").stdout
+    assert "Removed 1 graphs" in cli("cache", "clear").stdout
     assert [path.name for path in (tmp_path / "cache").iterdir()] == ["notes.graph"]
 
 

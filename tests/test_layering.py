@@ -9,6 +9,7 @@ ORDER = [
     "errors",
     "qnn",
     "ir",
+    "wire_step",
     "wire",
     "passes",
     "lower",

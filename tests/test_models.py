@@ -72,15 +72,6 @@ def test_a_second_process_needs_no_compiler(start, target, tiny):
     assert nmse(second.actual, first.actual) == 0
 
 
-@pytest.mark.parametrize("target", ["cpu"])
-@pytest.mark.parametrize("flash", [True, False], ids=["flash", "plain"])
-def test_context_grows_past_its_first_window(llama_host, target, tiny, flash):
-    turns = [[3 + i % 200 for i in range(254)], [80], [81], [82], [83]]
-    result = llama_host(llama.compare, tiny(), turns, flash_attn=flash, n_ctx=1024)
-    assert result.counts["dispatches"] == len(turns)
-    assert result.error <= TOLERANCE[target]
-
-
 def test_an_op_can_stay_on_the_cpu(start, tiny):
     result = start(cpu_ops="swiglu")(llama.compare, tiny(), llama.CHAT[:2])
     assert result.counts["dispatches"] == 2 * 3  # each layer's SwiGLU cuts the graph

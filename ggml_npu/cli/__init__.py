@@ -6,6 +6,7 @@ import click
 
 from ggml_npu.cli.cache import cache
 from ggml_npu.cli.devices import devices
+from ggml_npu.cli.estimate import estimate
 from ggml_npu.cli.exec import exec_
 from ggml_npu.cli.infer import infer
 from ggml_npu.cli.inspect import inspect
@@ -15,7 +16,7 @@ from ggml_npu.errors import NpuError
 
 
 @click.group(
-    commands=[run, exec_, inspect, infer, devices, plugin_path, cache],
+    commands=[run, exec_, estimate, inspect, infer, devices, plugin_path, cache],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ggml-npu")

@@ -25,6 +25,8 @@ class _Display:
                 *columns, console=self._console, transient=True, disable=not terminal
             )
             self._bar.add_task(stage, total=None)
+            if terminal and runtime.stats()["dispatches"]:
+                self._console.line()  # or the bar would erase a line of text
             self._bar.start()
             if not terminal:
                 self._console.print(f"ggml-npu: {stage}")

@@ -38,10 +38,8 @@ def run(
         for piece in islice(chat.generate(chat.tokenize(prompt, not raw), temperature), tokens):
             pieces.append(piece)
             marks.append(_mark())
-            # The second token compiles the graph that the rest reuse. Holding the first until
-            # then keeps the progress bar off the text's line.
-            if not as_json and len(pieces) > 1:
-                click.echo("".join(pieces) if len(pieces) == 2 else piece, nl=False)
+            if not as_json:
+                click.echo(piece, nl=False)
 
     device, stats = runtime.start(), runtime.stats()
     steps = len(marks) - 1  # the first token came from the prompt's pass
@@ -57,7 +55,7 @@ def run(
             compiles=stats["compiles"],
         )
         return
-    click.echo("".join(pieces) if len(pieces) < 2 else "")
+    click.echo()
     summary = f"{len(pieces)} tokens"
     if speed:
         summary += f", {dispatches:.3g} dispatches per token, {speed:.3g} tokens/s"

@@ -1,6 +1,7 @@
 """Loads a GGUF file in llama-cpp-python with every layer on QNN, and generates text."""
 
 import codecs
+import contextlib
 import ctypes as c
 import os
 from collections.abc import Iterator, Sequence
@@ -54,6 +55,16 @@ def _llama_reason(fallback: object) -> str:
     )
 
 
+@contextlib.contextmanager
+def _failures() -> Iterator[None]:
+    """Turns llama.cpp's bare status into the plugin's message."""
+    with runtime.collect_errors() as errors:
+        try:
+            yield
+        except RuntimeError as error:
+            raise NpuError(errors[0] if errors else _llama_reason(error)) from None
+
+
 class Chat:
     """A model with room for `context` tokens. Failures are raised as `NpuError`."""
 
@@ -80,6 +91,18 @@ class Chat:
     def close(self) -> None:
         self._model.close()
 
+    @property
+    def library(self) -> c.CDLL:
+        """llama.cpp, through which ggml's functions are found too."""
+        library: c.CDLL = self._llama_cpp.llama_cpp._lib
+        return library
+
+    def feed(self, position: int, count: int) -> None:
+        """Computes `count` arbitrary tokens after the first `position` of the context."""
+        self._model.n_tokens = position
+        with _failures():
+            self._model.eval([0] * count)
+
     def tokenize(self, prompt: str, as_chat: bool) -> list[int]:
         """With `as_chat`, the prompt becomes a user's turn if the model has a chat template."""
         model = self._model
@@ -105,13 +128,10 @@ class Chat:
             )
         vocabulary = self._llama_cpp.llama_model_get_vocab(model.model)
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        with runtime.collect_errors() as errors:
-            try:
-                for token in model.generate(prompt, temp=temperature):
-                    if self._llama_cpp.llama_vocab_is_eog(vocabulary, token):
-                        return
-                    yield decoder.decode(model.detokenize([token]))
-                    if model.n_tokens >= model.n_ctx():
-                        return
-            except RuntimeError as error:
-                raise NpuError(errors[0] if errors else _llama_reason(error)) from None
+        with _failures():
+            for token in model.generate(prompt, temp=temperature):
+                if self._llama_cpp.llama_vocab_is_eog(vocabulary, token):
+                    return
+                yield decoder.decode(model.detokenize([token]))
+                if model.n_tokens >= model.n_ctx():
+                    return

@@ -87,4 +87,6 @@ def _partners(g: Dataflow, x: Value, mode: int) -> Value:
     dims = x.shape[3]
     if mode != _ADJACENT:
         return g.concat([g.slice(x, 3, dims // 2, dims), g.slice(x, 3, 0, dims // 2)], 3)
+    if g.target.is_htp:  # its matrix unit swaps neighbours many times faster than a Gather
+        return g.matmul(x, g.constant(np.eye(dims)[np.arange(dims) ^ 1]))
     return g.gather(x, g.constant(np.arange(dims) ^ 1, np.int32), 3)

@@ -9,6 +9,7 @@ import numpy as np
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Node, Tensor, Type
 from ggml_npu.passes import constants
+from ggml_npu.passes.fusions import fuse
 from ggml_npu.passes.layout import Layout, extract, from_memory_order, overlay, to_memory_order
 from ggml_npu.passes.ports import Ports, Window, working_type
 from ggml_npu.qnn.builder import Builder
@@ -34,11 +35,22 @@ class Dataflow(Builder):
     A value that is read has the tensor's shape, and the target's compute type or int32.
     """
 
-    def __init__(self, target: Target, validate: Callable[[Op], None] | None = None) -> None:
+    def __init__(
+        self,
+        target: Target,
+        validate: Callable[[Op], None] | None = None,
+        sibling: "Dataflow | None" = None,
+    ) -> None:
+        """With a `sibling`, the two graphs share their constants."""
         super().__init__(target, validate)
+        if sibling:
+            self._constants = sibling._constants
         self.ports = Ports(self)
         self.baked: set[Tensor] = set()  # the constants that are stored in the compute type
         self._writes: defaultdict[Tensor, list[_Write]] = defaultdict(list)
+
+    def producer(self, value: Value) -> Op | None:
+        return self._producers.get(value)
 
     # Reading
 
@@ -111,12 +123,12 @@ class Dataflow(Builder):
     # Writing
 
     def write(self, node: Node, value: Value) -> None:
-        value = self._as_stored(node, self.reshape(value, node.shape))
+        value = self.as_stored(node, self.reshape(value, node.shape))
         self._writes[node.root].append(_Write(node, Layout.of(node), value))
 
     def write_rows(self, node: Node, indices: Tensor, rows: Value) -> None:
         """Writes only the rows of `node` that `indices` name, as SET_ROWS does."""
-        rows = self._as_stored(node, rows)
+        rows = self.as_stored(node, rows)
         if node.root.op:
             positions = self.read_indices(indices, node.shape[2])
             self.write(node, self._scatter_rows(self.read(node), positions, rows))
@@ -124,7 +136,7 @@ class Dataflow(Builder):
             write = _Write(node, Layout.of(node), rows, self.on_host(indices))
             self._writes[node.root].append(write)
 
-    def _as_stored(self, node: Node, value: Value) -> Value:
+    def as_stored(self, node: Node, value: Value) -> Value:
         if node.type == Type.F16:
             value = self.cast(value, np.float16)
         return self.cast(value, working_type(self, node))
@@ -154,7 +166,7 @@ class Dataflow(Builder):
             values[0] = self.add(values[0], self.ports.zero(values[0].dtype))
         for write, value in zip(kept, values, strict=True):
             self.ports.write(write.node, value, write.indices)
-        return self.finish([port.value for port in self.ports.outputs])
+        return fuse(self, self.finish([port.value for port in self.ports.outputs]))
 
 
 def _replaces(later: _Write, write: _Write) -> bool:

@@ -1,7 +1,7 @@
 """The edge of a graph: how ggml's memory becomes QNN inputs, and QNN outputs become memory."""
 
-from collections.abc import Hashable
-from dataclasses import astuple, dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import astuple, dataclass, replace
 
 import numpy as np
 
@@ -9,7 +9,7 @@ from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Tensor, Type, block_of
 from ggml_npu.passes.layout import Layout, extract, from_memory_order
 from ggml_npu.qnn.builder import Builder
-from ggml_npu.qnn.graph import Array, DType, Value
+from ggml_npu.qnn.graph import Array, DType, Shape, Value
 from ggml_npu.wire import Port, PortKind
 
 _NATIVE = {Type.F32: np.float32, Type.F16: np.float16, Type.I32: np.int32}
@@ -111,6 +111,29 @@ class Ports:
         port = Port(value, PortKind.ROTARY, positions, shape, other=factors, table=table.tobytes())
         key = (positions, factors, tokens, port.table)
         return self._g.cast(self._add(key, port), self._g.target.compute_type)
+
+    # In a step, C stands these spans in for the mask, the cache's view and its row numbers.
+
+    def step_mask(self, mask: Tensor, width: int) -> Value:
+        value = self._g.input((1, 1, mask.shape[2], width), stored_type(mask))
+        hidden = int.from_bytes(np.array(-np.inf, value.dtype).tobytes(), "little")
+        port = Port(value, PortKind.VIEW, mask, value.shape, fill=hidden)
+        return self._g.cast(self._add(mask, port), self._g.target.compute_type)
+
+    def cache_window(self, view: Tensor, shape: Shape, order: Sequence[int]) -> Value:
+        """`shape` is [1, heads, cells, channels]. The value has those axes in `order`."""
+        value = self._g.input([shape[axis] for axis in order], stored_type(view))
+        if view.type in _NATIVE:
+            port = Port(value, PortKind.RANGE, view, (1, 1, 1, value.size))
+        else:
+            port = Port(value, PortKind.VIEW, view, shape, order, converts=True)
+        return self._g.cast(self._add(view, port), self._g.target.compute_type)
+
+    def cache_rows(self, view: Tensor, cells: Tensor, rows: Value, order: Sequence[int]) -> None:
+        """`rows` has the axes [1, heads, tokens, channels] in `order`."""
+        self.write(view, rows, cells)
+        shape = tuple(rows.shape[order.index(axis)] for axis in range(4))
+        self.outputs[-1] = replace(self.outputs[-1], shape=shape, order=order)
 
     def zero(self, dtype: DType) -> Value:
         port = Port(self._g.input([1], dtype), PortKind.BLANK, None, (1, 1, 1, 1))

@@ -31,6 +31,8 @@ LOG_ERROR = 1
 HTP_GRAPH_OPTIMIZATION, HTP_GRAPH_PRECISION, HTP_GRAPH_VTCM_MB = 1, 2, 3
 HTP_OPTIMIZATION_LEVEL = 3
 PRECISION_FLOAT16 = 1
+HTP_CONTEXT_SHARE_WEIGHTS = 1
+PROFILE_BASIC = 1
 
 
 class Scale(c.Structure):
@@ -151,6 +153,14 @@ class HtpGraphOption(c.Structure):
     )
 
 
+class HtpContextOption(c.Structure):
+    _fields_ = (("option", c_uint64), ("enabled", c_uint8), ("_rest", c_uint8 * 63))
+
+
+class ProfileEvent(c.Structure):
+    _fields_ = (("kind", c_uint32), ("unit", c_uint32), ("value", c_uint64), ("name", c_char_p))
+
+
 class Provider(c.Structure):
     _fields_ = (
         ("backend_id", c_uint32),
@@ -175,7 +185,13 @@ FUNCTIONS: dict[str, tuple[int, tuple[type, ...]]] = {
     "graphCreate": (15, (c_void_p, c_char_p, c_void_p, _OUT)),
     "graphAddNode": (18, (c_void_p, OpConfig)),
     "graphFinalize": (19, (c_void_p, c_void_p, c_void_p)),
+    "tensorCreateContextTensor": (23, (c_void_p, POINTER(Tensor))),
     "tensorCreateGraphTensor": (24, (c_void_p, POINTER(Tensor))),
     "logCreate": (25, (LogCallback, c_int32, _OUT)),
+    "profileCreate": (28, (c_void_p, c_uint32, _OUT)),
+    "profileGetEvents": (30, (c_void_p, POINTER(POINTER(c_uint64)), POINTER(c_uint32))),
+    "profileGetSubEvents": (31, (c_uint64, POINTER(POINTER(c_uint64)), POINTER(c_uint32))),
+    "profileGetEventData": (32, (c_uint64, POINTER(ProfileEvent))),
+    "profileFree": (34, (c_void_p,)),
     "deviceCreate": (40, (c_void_p, c_void_p, _OUT)),
 }

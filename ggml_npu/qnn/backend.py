@@ -1,8 +1,11 @@
 """One of Qualcomm's backend libraries, used to validate ops and to compile graphs."""
 
+import contextlib
 import ctypes as c
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +13,7 @@ import numpy as np
 
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.qnn import abi
+from ggml_npu.qnn.estimate import MEGAHERTZ, Estimate
 from ggml_npu.qnn.graph import Array, Graph, Op, Value
 from ggml_npu.qnn.marshal import Marshal
 from ggml_npu.qnn.target import Target
@@ -23,6 +27,7 @@ _HARMLESS = "unexpected GraphHtpSettings option"  # QAIRT 2.51 logs this for eve
 class Compiled:
     binary: Array  # a QNN context binary
     tensor_ids: dict[Value, int]  # of the graph's inputs and outputs
+    estimates: list[Estimate]  # one for each graph
 
 
 class _Options:
@@ -63,28 +68,56 @@ class Backend:
     def compile(self, graph: Graph) -> Compiled:
         return self.compile_together({GRAPH_NAME: graph})
 
-    def compile_together(self, graphs: Mapping[str, Graph]) -> Compiled:
-        """One context binary that holds each graph under its name."""
-        context = self._create("contextCreate", self._backend, self._device, None)
+    def compile_together(self, graphs: Mapping[str, Graph], for_hardware: bool = False) -> Compiled:
+        """One context binary that holds each graph under its name, and their weights once.
+
+        HTP shares weights only `for_hardware`, since its simulator cannot load such a binary.
+        """
+        common = _common_weights(graphs.values())
+        context = self._context(share=bool(common) and self.target.is_htp and for_hardware)
         try:
+            create = partial(self._call, "tensorCreateContextTensor", context)
+            owner = Marshal(Graph((), (), ()), create, prefix="_w")
+            shared = {v: owner.tensor(v) for v in common} if self.target.shares_by_context else {}
             ids: dict[Value, int] = {}
-            marshals = []  # their memory stays until the context is saved
+            estimates, marshals = [], []  # a marshal's memory stays until the context is saved
             for name, graph in graphs.items():
-                marshals.append(self._add_graph(context, name, graph))
-                ids |= {v: marshals[-1].tensor(v).id for v in graph.inputs + graph.outputs}
-            return Compiled(self._binary(context), ids)
+                handle = self._create("graphCreate", context, name.encode(), self._options())
+                create = partial(self._call, "tensorCreateGraphTensor", handle)
+                marshals.append(marshal := Marshal(graph, create, shared))
+                ids |= {value: marshal.tensor(value).id for value in graph.inputs + graph.outputs}
+                for index, op in enumerate(graph.ops):
+                    self._call("graphAddNode", handle, marshal.op(op, index))
+                estimates.append(self._finalize(handle))
+            return Compiled(self._binary(context), ids, estimates)
         finally:
             self._functions["contextFree"](context, None)
 
-    def _add_graph(self, context: c.c_void_p, name: str, graph: Graph) -> Marshal:
-        handle = self._create("graphCreate", context, name.encode(), self._options())
-        marshal = Marshal(graph, lambda t: self._call("tensorCreateGraphTensor", handle, t))
-        for value in graph.inputs + graph.outputs:
-            marshal.tensor(value)
-        for index, op in enumerate(graph.ops):
-            self._call("graphAddNode", handle, marshal.op(op, index))
-        self._call("graphFinalize", handle, None, None)
-        return marshal
+    def _context(self, share: bool) -> c.c_void_p:
+        if share:
+            option = _Options([abi.HtpContextOption(abi.HTP_CONTEXT_SHARE_WEIGHTS, True)])
+            with contextlib.suppress(NpuError):  # some releases offer it only on a workstation
+                return self._create("contextCreate", self._backend, self._device, option)
+        return self._create("contextCreate", self._backend, self._device, None)
+
+    def _finalize(self, graph: c.c_void_p) -> Estimate:
+        if not self.target.is_htp or self.target.soc not in MEGAHERTZ:
+            self._call("graphFinalize", graph, None, None)
+            return Estimate()
+        profile = self._create("profileCreate", self._backend, abi.PROFILE_BASIC)
+        try:
+            self._call("graphFinalize", graph, profile, None)
+            return Estimate.of(dict(self._events("profileGetEvents", profile)), self.target.soc)
+        finally:
+            self._functions["profileFree"](profile)
+
+    def _events(self, function: str, parent: object) -> Iterator[tuple[int, int]]:
+        ids, count, event = c.POINTER(c.c_uint64)(), c.c_uint32(), abi.ProfileEvent()
+        self._call(function, parent, ids, count)
+        for each in ids[: count.value]:
+            self._call("profileGetEventData", each, event)
+            yield event.kind, event.value
+            yield from self._events("profileGetSubEvents", each)
 
     def _options(self) -> _Options:
         if not self.target.is_htp:
@@ -122,6 +155,14 @@ class Backend:
         message = " ".join(text.value.decode(errors="replace").replace("<E>", "").split())
         if _HARMLESS not in message:
             self._errors.append(message)
+
+
+def _common_weights(graphs: Iterable[Graph]) -> list[Value]:
+    """The constants that several of the graphs use."""
+    uses: Counter[Value] = Counter()
+    for graph in graphs:
+        uses.update({value: 1 for op in graph.ops for value in op.inputs if value.is_static})
+    return [value for value, count in uses.items() if count > 1]
 
 
 def _load_functions(library: Path) -> dict[str, Any]:

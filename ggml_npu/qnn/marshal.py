@@ -1,7 +1,7 @@
 """Turns values and ops into QNN's structures, and keeps alive the memory that they point at."""
 
 import ctypes as c
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -17,16 +17,23 @@ _T = TypeVar("_T")
 class Marshal:
     """With no `create`, makes structures for the validator, which gets no real data."""
 
-    def __init__(self, graph: Graph, create: Callable[[abi.Tensor], None] | None = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        create: Callable[[abi.Tensor], None] | None = None,
+        existing: Mapping[Value, abi.Tensor] | None = None,
+        prefix: str = "_t",
+    ) -> None:
+        self._prefix = prefix
         self._roles = dict.fromkeys(graph.inputs, abi.TENSOR_INPUT)
         self._roles.update(dict.fromkeys(graph.outputs, abi.TENSOR_OUTPUT))
         self._create = create
-        self._tensors: dict[Value, abi.Tensor] = {}
+        self._tensors: dict[Value, abi.Tensor] = dict(existing or {})
         self._alive: list[object] = []
 
     def tensor(self, value: Value) -> abi.Tensor:
         if value not in self._tensors:
-            tensor = self._describe(value, value.name or f"_t{len(self._tensors)}")
+            tensor = self._describe(value, value.name or f"{self._prefix}{len(self._tensors)}")
             if self._create:
                 self._create(tensor)
             self._tensors[value] = tensor

@@ -13,6 +13,9 @@ class Target:
     packs_weights: bool = False  # block-quantised weights reach the device as codes and scales
     has_rms_norm: bool = True
     slices_in_place: bool = False  # slicing a cache costs it less than a copy costs the host
+    shares_by_context: bool = False  # graphs share a weight only if it is the context's tensor
+    merges_products: bool = False  # starting a product costs it more than slicing the result
+    attends_by_convolution: bool = False
     is_htp: bool = False
     soc: int = 0
     vtcm_mb: int = 8
@@ -30,7 +33,15 @@ _TARGETS = {
             "QNN-HTP", np.dtype(np.float16), packs_weights=True, slices_in_place=True, is_htp=True
         ),
         # QNN's CPU RmsNorm adds epsilon outside the square root.
-        Target("QNN-CPU", np.dtype(np.float32), has_rms_norm=False),
+        # Its MatMul takes milliseconds to start for each matrix of a batch. Its Conv2d does not.
+        Target(
+            "QNN-CPU",
+            np.dtype(np.float32),
+            has_rms_norm=False,
+            shares_by_context=True,
+            merges_products=True,
+            attends_by_convolution=True,
+        ),
         Target("QNN-GPU", np.dtype(np.float32), has_rms_norm=False),
     )
 }

@@ -22,6 +22,7 @@ typedef struct {
 typedef struct {
     npu_memory memory;
     NPU_LIST(record) records; // by offset
+    arrangements arranged;
 } buffer_state;
 
 uint64_t buffer_generation;
@@ -132,7 +133,7 @@ npu_status buffer_graph_writes(const ggml_tensor *root) {
     return NPU_OK;
 }
 
-npu_status buffer_span(const ggml_tensor *tensor, npu_span *span) {
+static npu_status describe(const ggml_tensor *tensor, npu_span *span) {
     const ggml_type_traits *traits = host.type_traits(tensor->type);
     ggml_buffer *buffer = root_of(tensor)->buffer;
     const buffer_state *state = state_of(buffer);
@@ -152,6 +153,25 @@ npu_status buffer_span(const ggml_tensor *tensor, npu_span *span) {
     return NPU_OK;
 }
 
+npu_status buffer_span(const ggml_tensor *tensor, npu_span *span) {
+    buffer_state *state = state_of(root_of(tensor)->buffer);
+    NPU_TRY(describe(tensor, span));
+    if (state) arrangements_undo(&state->arranged, span->data, span_extent(span));
+    return NPU_OK;
+}
+
+npu_status buffer_cache_span(const ggml_tensor *view, const arrangement *wanted, npu_span *span) {
+    const ggml_tensor *root = root_of(view);
+    buffer_state *state = state_of(root->buffer);
+    size_t before = (size_t)(wanted->data - (char *)root->data), size = host.nbytes(root);
+    if (!state || before > size || arrangement_size(wanted) > size - before)
+        return npu_fail("the KV cache does not have the shape that its graph was compiled for");
+    NPU_TRY(describe(view, span));
+    NPU_TRY(arrangements_apply(&state->arranged, wanted));
+    arrangement_span(wanted, span);
+    return NPU_OK;
+}
+
 // The buffer's table
 
 static void free_buffer(ggml_buffer *buffer) {
@@ -159,19 +179,26 @@ static void free_buffer(ggml_buffer *buffer) {
     os_lock();
     buffer_generation++;
     store_drop(state);
-    executables_forget_memory(&state->memory);
     memory_free(&state->memory);
     plugin_release();
     os_unlock();
     free(state->records.items);
+    free(state->arranged.items);
     free(state);
 }
 
 static void *base(ggml_buffer *buffer) { return state_of(buffer)->memory.data; }
 
+static char *for_reading(ggml_buffer *buffer, void *data, size_t offset, size_t size) {
+    os_lock();
+    arrangements_undo(&state_of(buffer)->arranged, (char *)data + offset, size);
+    os_unlock();
+    return (char *)data + offset;
+}
+
 static char *for_writing(ggml_buffer *buffer, void *data, size_t offset, size_t size) {
     invalidate(state_of(buffer), (char *)data + offset, size);
-    return (char *)data + offset;
+    return for_reading(buffer, data, offset, size);
 }
 
 static void memset_tensor(ggml_buffer *buffer, ggml_tensor *tensor, uint8_t value, size_t offset, size_t size) {
@@ -183,20 +210,22 @@ static void set_tensor(ggml_buffer *buffer, ggml_tensor *tensor, const void *dat
 }
 
 static void get_tensor(ggml_buffer *buffer, const ggml_tensor *tensor, void *data, size_t offset, size_t size) {
-    (void)buffer;
-    memcpy(data, (const char *)tensor->data + offset, size);
+    memcpy(data, for_reading(buffer, tensor->data, offset, size), size);
 }
 
 static bool copy_tensor(ggml_buffer *buffer, const ggml_tensor *from, ggml_tensor *to) {
     if (!buffer_of(from)) return false;
     size_t size = host.nbytes(from);
-    memmove(for_writing(buffer, to->data, 0, size), from->data, size);
+    const char *source = for_reading(root_of(from)->buffer, from->data, 0, size);
+    memmove(for_writing(buffer, to->data, 0, size), source, size);
     return true;
 }
 
 static void clear(ggml_buffer *buffer, uint8_t value) {
     const npu_memory *memory = &state_of(buffer)->memory;
-    memset(for_writing(buffer, memory->data, 0, memory->size), value, memory->size);
+    // Equal bytes are the same in every arrangement.
+    invalidate(state_of(buffer), memory->data, memory->size);
+    memset(memory->data, value, memory->size);
 }
 
 static const ggml_buffer_table_2 TABLE = {

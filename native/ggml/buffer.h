@@ -3,6 +3,7 @@
 
 #include "../qnn.h"
 #include "../span.h"
+#include "arrangement.h"
 #include "host.h"
 
 // Changes whenever a digest that was handed out stops being true.
@@ -17,7 +18,10 @@ int buffer_usage(const ggml_tensor *root);
 bool buffer_is_constant(const ggml_tensor *root);
 npu_status buffer_digest(const ggml_tensor *root, npu_digest *digest);
 npu_status buffer_graph_writes(const ggml_tensor *root);
+// The tensor in ggml's own layout.
 npu_status buffer_span(const ggml_tensor *tensor, npu_span *span);
+// One stream of a cache, as a span of channels, cells and heads in the wanted arrangement.
+npu_status buffer_cache_span(const ggml_tensor *view, const arrangement *wanted, npu_span *span);
 
 // Compiled graphs leave memory when no buffer or backend is left that could use them.
 void plugin_retain(void);

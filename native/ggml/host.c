@@ -75,9 +75,7 @@ static bool is_view(int op) {
     return kinds[op] == VIEW;
 }
 
-bool host_computes(const ggml_tensor *tensor) {
-    return !is_view(tensor->op) && tensor->ne[0] && tensor->ne[1] && tensor->ne[2] && tensor->ne[3];
-}
+bool host_computes(const ggml_tensor *tensor) { return !is_view(tensor->op); }
 
 int host_use_count(const ggml_graph *graph, const ggml_tensor *tensor) {
     size_t size = graph->visited.size;

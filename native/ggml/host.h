@@ -27,7 +27,7 @@ extern ggml_host host;
 npu_status host_attach(const void *caller);
 
 const ggml_buffer_fields *host_buffer_fields(const ggml_buffer *buffer);
-// False for leaves, views and empty tensors.
+// False for leaves and views.
 bool host_computes(const ggml_tensor *tensor);
 // How many nodes of the whole graph read this one, or -1 if the graph does not know.
 int host_use_count(const ggml_graph *graph, const ggml_tensor *tensor);

@@ -123,6 +123,8 @@ static npu_status begin(size_t node_count) {
     NPU_TRY(NPU_RESERVE(snapshot.constants, most));
     snapshot.records.count = snapshot.tensors.count = snapshot.constants.count = 0;
     snapshot.weights = NULL;
+    snapshot.floor = (npu_floor){0};
+    snapshot.weights_digest = (npu_digest){0};
     take++;
     return NPU_OK;
 }
@@ -137,10 +139,21 @@ static npu_status add_constant(const ggml_tensor *tensor) {
     NPU_TRY(buffer_span(tensor, &span));
     if (!span_extent(&span)) return NPU_OK;
     NPU_TRY(buffer_digest(tensor, &digest));
-    snapshot.key = npu_hash(snapshot.key, &digest, sizeof digest);
+    snapshot.weights_digest = npu_hash(snapshot.weights_digest, &digest, sizeof digest);
     snapshot.constants.items[snapshot.constants.count++] = (npu_bytes){span.data, span_extent(&span)};
+    snapshot.floor.weights += span_extent(&span);
     if (!snapshot.weights) snapshot.weights = buffer_of(tensor);
     return NPU_OK;
+}
+
+static void count_cache_reads(const ggml_tensor *node) {
+    FOR_SOURCES(source, node) {
+        const ggml_tensor *root = root_of(source);
+        if (root == root_of(node) || !(snapshot.records.items[about(root)->index].flags & TENSOR_PERSISTENT)) continue;
+        const ggml_type_traits *type = host.type_traits(source->type);
+        int64_t count = source->ne[0] * source->ne[1] * source->ne[2] * source->ne[3];
+        snapshot.floor.caches += (uint64_t)(count / type->block_length) * type->block_size;
+    }
 }
 
 npu_status snapshot_range(size_t first, size_t end, npu_digest identity) {
@@ -149,10 +162,11 @@ npu_status snapshot_range(size_t first, size_t end, npu_digest identity) {
         const ggml_tensor *node = snapshot.nodes.items[i];
         const facts *root = about(root_of(node));
         add_node(node, root->escapes || root->last_use >= end);
+        count_cache_reads(node);
     }
-    hash_records(identity);
     for (size_t i = 0; i < snapshot.records.count; i++)
         if (snapshot.records.items[i].flags & TENSOR_CONSTANT) NPU_TRY(add_constant(snapshot.tensors.items[i]));
+    hash_records(npu_hash(identity, &snapshot.weights_digest, sizeof snapshot.weights_digest));
     return NPU_OK;
 }
 
@@ -165,6 +179,6 @@ npu_status snapshot_node(const ggml_tensor *node, npu_digest identity) {
 }
 
 npu_request snapshot_request(void) {
-    return (npu_request){snapshot.records.items, snapshot.records.count, snapshot.constants.items,
-                         snapshot.constants.count};
+    return (npu_request){.tensors = snapshot.records.items, .count = snapshot.records.count,
+                         .constants = snapshot.constants.items, .constant_count = snapshot.constants.count};
 }

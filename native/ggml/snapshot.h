@@ -14,7 +14,8 @@ typedef struct {
     tensor_list tensors; // one for each record
     NPU_LIST(npu_bytes) constants;
     const void *weights; // the buffer of its first constant
-    npu_digest key;
+    npu_floor floor;
+    npu_digest weights_digest, key;
 } npu_snapshot;
 
 extern npu_snapshot snapshot;

@@ -22,6 +22,7 @@ class Tiny:
     layers: int = 2
     types: tuple = ("F32",)  # given to the matrices in turn
     seed: int = 0
+    window: int = 0  # of the sliding-window layers of a gemma3
 
     def write(self, path, expanded=False):
         """With `expanded`, the same weights are stored as F32."""
@@ -55,6 +56,8 @@ class Tiny:
         writer.add_value_length(self.head_size)
         writer.add_rope_dimension_count(self.head_size)
         writer.add_layer_norm_rms_eps(1e-5)
+        if self.window:
+            writer.add_sliding_window(self.window)
         kinds = gguf.TokenType
         writer.add_tokenizer_model("llama")
         writer.add_token_list(WORDS)
@@ -80,7 +83,9 @@ class Tiny:
             "ffn_up": [self.hidden, width],
             "ffn_down": [width, self.hidden],
         }
-        if self.architecture == "qwen3":
+        if self.architecture == "gemma3":
+            layer |= {"post_attention_norm": [width], "post_ffw_norm": [width]}
+        if self.architecture in ("qwen3", "gemma3"):
             layer |= {"attn_q_norm": [self.head_size], "attn_k_norm": [self.head_size]}
         yield "token_embd", [len(WORDS), width]
         for index in range(self.layers):

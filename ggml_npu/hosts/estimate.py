@@ -1,0 +1,94 @@
+"""What Qualcomm's compiler expects one step of a model to cost. Nothing is executed."""
+
+import ctypes as c
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ggml_npu import runtime
+from ggml_npu.errors import NpuError
+from ggml_npu.hosts.llama import Chat
+from ggml_npu.runtime import Mode
+
+_F32, _F16, _WEIGHTS = 0, 1, 1
+
+
+@dataclass(frozen=True)
+class StepEstimate:
+    tokens: int
+    context: int
+    dispatches: int
+    estimated_us: int
+    cycles: int
+    bytes_read: int
+    bytes_spilled: int
+    bytes_written: int
+    uncosted_ops: int  # these add nothing to the time, which is therefore a lower bound
+    host_bytes_copied: int
+    weight_bytes: int
+    kv_bytes: int
+    bandwidth_gb_s: float
+    floor_us: int  # the time to read the weights and the attended cache once
+
+
+def estimate_step(chat: Chat, tokens: int, context: int) -> StepEstimate:
+    """The step whose last token is the `context`th. The chat must have room for that many."""
+    with runtime.in_mode(Mode.SKIP):
+        chat.feed(0, context - tokens)
+    with runtime.in_mode(Mode.COMPILE_ONLY):
+        chat.feed(context - tokens, tokens)  # the first time also arranges the cache
+        cost = _cost(lambda: chat.feed(context - tokens, tokens))
+        bandwidth = _bytes_per_us(chat.library)
+    if not cost["dispatches"]:
+        raise NpuError("nothing of this model is offloaded. Check GGML_NPU_CPU_OPS.")
+    return StepEstimate(
+        tokens=tokens,
+        context=context,
+        host_bytes_copied=cost["bytes_copied"],
+        bandwidth_gb_s=round(bandwidth / 1000, 1),
+        floor_us=round((cost["weight_bytes"] + cost["kv_bytes"]) / bandwidth),
+        **{name: cost[name] for name in ("dispatches", *runtime.estimates())},
+    )
+
+
+def _cost(work: Callable[[], object]) -> dict[str, int]:
+    before = runtime.stats() | runtime.estimates()
+    work()
+    return {name: n - before[name] for name, n in (runtime.stats() | runtime.estimates()).items()}
+
+
+class _InitParams(c.Structure):
+    _fields_ = (("size", c.c_size_t), ("memory", c.c_void_p), ("no_alloc", c.c_bool))
+
+
+@cache
+def _bytes_per_us(ggml: c.CDLL) -> float:
+    """The speed at which the compiler expects a large fp16 matrix-vector product to read."""
+
+    def call(name: str, *arguments: Any) -> Any:
+        words = [c.c_void_p(each) if isinstance(each, int) else each for each in arguments]
+        function = c.CFUNCTYPE(c.c_void_p, *map(type, words))((f"ggml_{name}", ggml))
+        return function(*words) or 0
+
+    data = np.random.default_rng(0).standard_normal((8192, 2048), np.float32).astype(np.float16)
+    backend = call("backend_init_by_name", c.c_char_p(runtime.start().name.encode()), 0)
+    contexts = [call("init", _InitParams(1 << 20, None, True)) for _ in range(2)]
+    weight = call("new_tensor_2d", contexts[0], _F16, *data.shape[::-1])
+    x = call("new_tensor_1d", contexts[1], _F32, data.shape[1])
+    graph = call("new_graph", contexts[1])
+    call("build_forward_expand", graph, call("mul_mat", contexts[1], weight, x))
+    buffers = [call("backend_alloc_ctx_tensors", context, backend) for context in contexts]
+    call("backend_buffer_set_usage", buffers[0], _WEIGHTS)
+    call("backend_tensor_set", weight, data.ctypes.data, 0, data.nbytes)
+    with runtime.collect_errors() as errors:
+        cost = _cost(lambda: call("backend_graph_compute", backend, graph))
+    for buffer, context in zip(buffers, contexts, strict=True):
+        call("backend_buffer_free", buffer)
+        call("free", context)
+    call("backend_free", backend)
+    if not cost["estimated_us"]:
+        raise NpuError(errors[0] if errors else "QNN gave no estimate. Try a newer release.")
+    return data.nbytes / cost["estimated_us"]

@@ -1,0 +1,259 @@
+#include "chunks.h"
+
+#include <string.h>
+
+enum { MOST_CHUNK_TOKENS = 512, LEAST_CHUNK_TOKENS = 32 };
+
+// The stretch of a step that one dispatch computes.
+typedef struct {
+    const step_match *match;
+    const ggml_tensor *const *tensors;
+    int64_t stream, first, count; // `first` counts from the stream's first token
+    int64_t first_output, output_count;
+    int64_t room; // the graph's tokens
+    bool is_whole;
+} chunk;
+
+// Reused, so that a warm token allocates nothing.
+static NPU_LIST(npu_span) spans;
+static NPU_LIST(char) masks[STEP_GROUPS], held;
+static int32_t cells[STEP_GROUPS][MOST_CHUNK_TOKENS], output_ids[MOST_CHUNK_TOKENS];
+
+static const uint16_t HIDDEN_F16 = 0xFC00; // minus infinity
+static const uint32_t HIDDEN_F32 = 0xFF800000;
+
+static const void *hidden_as(const npu_span *mask) {
+    return mask->block_size == sizeof HIDDEN_F16 ? (const void *)&HIDDEN_F16 : &HIDDEN_F32;
+}
+
+static char *mask_row(const npu_span *mask, int64_t stream, int64_t token) {
+    return mask->data + stream * mask->nb[3] + token * mask->nb[1];
+}
+
+static bool is_hidden(const npu_span *mask, const char *row, int64_t cell) {
+    if (mask->block_size == sizeof HIDDEN_F16) return !memcmp(row + cell * mask->nb[0], &HIDDEN_F16, sizeof HIDDEN_F16);
+    return !memcmp(row + cell * mask->nb[0], &HIDDEN_F32, sizeof HIDDEN_F32);
+}
+
+static int64_t index_at(const npu_span *indices, int64_t i) { return span_integer(indices, i * indices->nb[0]); }
+
+// The cell of its stream that a token is written to.
+static int64_t cell_of(const step_match *match, const wire_group *group, const npu_span *keys, int64_t stream,
+                       int64_t token) {
+    int64_t start = (match->values[VAR_FIRST_STREAM] + stream) * group->cells;
+    return (int64_t)((uint64_t)index_at(keys, stream * match->values[VAR_TOKENS] + token) - (uint64_t)start);
+}
+
+// Checks
+
+static bool is_list(const ggml_tensor *tensor, int64_t length, npu_span *span) {
+    return !buffer_span(tensor, span) && span->ne[0] == length && span->block_length == 1 &&
+           (span->block_size == 4 || span->block_size == 8);
+}
+
+static bool stream_is_usual(const step_match *match, const wire_group *group, const npu_span *mask,
+                            const npu_span *keys, const npu_span *values, int64_t stream) {
+    int64_t tokens = match->values[VAR_TOKENS], rows = group->transposed_rows ? group->transposed_rows : 1;
+    int64_t start = (match->values[VAR_FIRST_STREAM] + stream) * group->cells * rows;
+    for (int64_t t = 0; t < tokens; t++) {
+        // The token sees itself, and its value goes to the same cell as its key.
+        int64_t cell = cell_of(match, group, keys, stream, t);
+        if (cell < 0 || cell >= mask->ne[0] || is_hidden(mask, mask_row(mask, stream, t), cell)) return false;
+        for (int64_t r = 0; r < rows; r++)
+            if (index_at(values, (stream * tokens + t) * rows + r) != start + r * group->cells + cell) return false;
+        // No earlier token shares the cell, nor sees it if the two may fall in different chunks.
+        for (int64_t earlier = 0; earlier < t; earlier++) {
+            if (tokens > LEAST_CHUNK_TOKENS ? !is_hidden(mask, mask_row(mask, stream, earlier), cell)
+                                            : cell_of(match, group, keys, stream, earlier) == cell)
+                return false;
+        }
+    }
+    return true;
+}
+
+bool chunks_allow(const step_match *match, const ggml_tensor *const *tensors) {
+    const wire_step *step = match->step->wire;
+    int64_t streams = match->values[VAR_STREAMS], total = streams * match->values[VAR_TOKENS];
+    for (const wire_group *group = step->groups; group < step->groups + step->group_count; group++) {
+        npu_span mask, keys, values;
+        int64_t rows = group->transposed_rows ? group->transposed_rows : 1;
+        if (buffer_span(tensors[group->mask], &mask) || (mask.block_size != 2 && mask.block_size != 4) ||
+            mask.ne[1] * mask.ne[3] != total || mask.ne[3] != streams ||
+            !is_list(tensors[group->key_indices], total, &keys) ||
+            !is_list(tensors[group->value_indices], total * rows, &values))
+            return false;
+        for (int64_t stream = 0; stream < streams; stream++)
+            if (!stream_is_usual(match, group, &mask, &keys, &values, stream)) return false;
+    }
+    for (uint32_t i = 0; i < step->cache_count; i++)
+        if (!buffer_of(tensors[match->step->caches[i].span])) return false;
+
+    // Outputs come in the order of their tokens, so each chunk has a stretch of them.
+    npu_span ids;
+    if (!match->values[VAR_OUTPUTS]) return total > 0;
+    if (!is_list(tensors[step->output_ids], match->values[VAR_OUTPUTS], &ids)) return false;
+    for (int64_t i = 0, least = 0; i < ids.ne[0]; least = index_at(&ids, i++) + 1)
+        if (index_at(&ids, i) < least || index_at(&ids, i) >= total) return false;
+    return true;
+}
+
+// A chunk's spans
+
+static int64_t first_token(const chunk *c) { return c->stream * c->match->values[VAR_TOKENS] + c->first; }
+
+static npu_span list_span(int32_t *items, int64_t count) {
+    return (npu_span){.data = (char *)items, .ne = {count, 1, 1, 1}, .nb = {sizeof *items}, .block_length = 1,
+                      .block_size = sizeof *items};
+}
+
+// The cache's cells with the chunk's own hidden, then the chunk's tokens: the graph scores these apart.
+static npu_status prepare_group(const chunk *c, uint32_t index) {
+    const wire_group *group = &c->match->step->wire->groups[index];
+    npu_span mask, keys;
+    NPU_TRY(buffer_span(c->tensors[group->mask], &mask));
+    NPU_TRY(buffer_span(c->tensors[group->key_indices], &keys));
+    for (int64_t t = 0; t < c->count; t++)
+        cells[index][t] = (int32_t)cell_of(c->match, group, &keys, c->stream, c->first + t);
+    spans.items[group->key_indices] = list_span(cells[index], c->count);
+
+    int64_t size = mask.block_size, window = c->match->scope.windows[index], width = window + c->room;
+    NPU_TRY(NPU_RESERVE(masks[index], (size_t)(c->count * width * size)));
+    for (int64_t t = 0; t < c->count; t++) {
+        char *row = masks[index].items + t * width * size;
+        copy_strided(row, size, mask_row(&mask, c->stream, c->first + t), mask.nb[0], mask.ne[0], size);
+        copy_strided(row + mask.ne[0] * size, size, hidden_as(&mask), 0, width - mask.ne[0], size);
+        for (int64_t new = 0; new < c->count; new++) {
+            memcpy(row + (window + new) * size, row + cells[index][new] * size, (size_t)size);
+            memcpy(row + cells[index][new] * size, hidden_as(&mask), (size_t)size);
+        }
+    }
+    spans.items[group->mask] = (npu_span){
+        .data = masks[index].items, .ne = {width, c->count, 1, 1}, .nb = {size, width * size},
+        .block_length = 1, .block_size = size, .transient = true};
+    return NPU_OK;
+}
+
+static npu_status prepare_outputs(chunk *c) {
+    int32_t index = c->match->step->wire->output_ids;
+    npu_span ids;
+    if (index == WIRE_NONE) return NPU_OK;
+    NPU_TRY(buffer_span(c->tensors[index], &ids));
+    c->first_output += c->output_count;
+    for (c->output_count = 0; c->first_output + c->output_count < ids.ne[0]; c->output_count++) {
+        int64_t token = index_at(&ids, c->first_output + c->output_count) - first_token(c);
+        if (token >= c->count) break;
+        output_ids[c->output_count] = (int32_t)token;
+    }
+    spans.items[index] = list_span(output_ids, c->output_count);
+    return NPU_OK;
+}
+
+static npu_status prepare_cache(const chunk *c, const wire_cache *cache) {
+    const ggml_tensor *view = c->tensors[cache->span];
+    const ggml_type_traits *type = host.type_traits(view->type);
+    arrangement wanted = {
+        .data = (char *)view->data + (size_t)c->stream * view->nb[3],
+        .unit_size = (int64_t)type->block_size,
+        .lengths = {view->ne[cache->transposed] / type->block_length,
+                    c->match->step->wire->groups[cache->group].cells, view->ne[2]},
+        .window = c->match->scope.windows[cache->group],
+        .order = {cache->order[0], cache->order[1], cache->order[2]},
+        .transposed = cache->transposed,
+    };
+    return buffer_cache_span(view, &wanted, &spans.items[cache->span]);
+}
+
+// Narrows a tensor to the chunk's tokens or outputs. `data` replaces its address unless NULL.
+static npu_status prepare_plain(const chunk *c, int32_t index, char *data) {
+    npu_span *span = &spans.items[index];
+    NPU_TRY(buffer_span(c->tensors[index], span));
+    if (data) span->data = data;
+    for (int axis = 0; axis < 4; axis++) {
+        wire_number length = c->match->step->geometry[index].ne[axis];
+        if (length.ignored) continue;
+        bool of_tokens = length.variables == (1 << VAR_TOKENS | 1 << VAR_STREAMS);
+        if (!of_tokens && length.variables != 1 << VAR_OUTPUTS) continue;
+        span->ne[axis] = length.factor * (of_tokens ? c->count : c->output_count);
+        if (span->ne[axis]) span->data += length.factor * (of_tokens ? first_token(c) : c->first_output) * span->nb[axis];
+        span->transient = !c->is_whole;
+    }
+    return NPU_OK;
+}
+
+// Results can share memory with inputs that later chunks need, so they are held until the end.
+#define FOR_RESULTS(index, step, ports)                              \
+    for (size_t at_ = (ports)->input_count; at_ < (ports)->count; at_++) \
+        if ((index = (ports)->ports[at_].wire.span) != WIRE_NONE && (step)->roles[index] == ROLE_NONE)
+
+static npu_status hold_results(const chunk *c, const npu_ports *ports) {
+    int32_t index;
+    size_t size = 0;
+    FOR_RESULTS(index, c->match->step, ports) size += host.nbytes(c->tensors[index]);
+    NPU_TRY(NPU_RESERVE(held, size + 1));
+    char *place = held.items;
+    FOR_RESULTS(index, c->match->step, ports) {
+        NPU_TRY(prepare_plain(c, index, place));
+        place += host.nbytes(c->tensors[index]);
+    }
+    return NPU_OK;
+}
+
+static void deliver_results(const chunk *c, const npu_ports *ports) {
+    int32_t index;
+    const char *place = held.items;
+    FOR_RESULTS(index, c->match->step, ports) {
+        size_t size = host.nbytes(c->tensors[index]);
+        if (size) memcpy(c->tensors[index]->data, place, size);
+        npu_counters.bytes_copied += size;
+        place += size;
+    }
+}
+
+static npu_status prepare(chunk *c, const npu_ports *ports) {
+    const npu_step *step = c->match->step;
+    NPU_TRY(prepare_outputs(c));
+    for (uint32_t i = 0; i < step->wire->group_count; i++) NPU_TRY(prepare_group(c, i));
+    for (uint32_t i = 0; i < step->wire->cache_count; i++) NPU_TRY(prepare_cache(c, &step->caches[i]));
+    for (size_t i = 0; i < 2 * ports->count; i++) {
+        int32_t index = i % 2 ? ports->ports[i / 2].wire.other : ports->ports[i / 2].wire.span;
+        if (index == WIRE_NONE) continue;
+        if ((uint32_t)index >= step->wire->tensor_count) return npu_fail("a compiled graph is damaged");
+        if (step->roles[index] == ROLE_NONE) NPU_TRY(prepare_plain(c, index, NULL));
+    }
+    return c->is_whole ? NPU_OK : hold_results(c, ports);
+}
+
+// Running
+
+// The largest graph that this many remaining tokens are worth.
+static npu_program *choose(const step_match *match, npu_executable *executable, int64_t remaining) {
+    npu_program *best = NULL;
+    for (npu_program *each = executable->programs; each < executable->programs + executable->count; each++) {
+        const wire_graph *graph = &each->wire;
+        if (graph->many_outputs == match->scope.many_outputs && graph->least <= remaining && graph->tokens &&
+            graph->tokens <= MOST_CHUNK_TOKENS && !memcmp(graph->windows, match->scope.windows, sizeof graph->windows) &&
+            (!best || graph->tokens > best->wire.tokens))
+            best = each;
+    }
+    return best;
+}
+
+npu_status chunks_run(const step_match *match, npu_executable *executable, const ggml_tensor *const *tensors) {
+    size_t span_count = match->step->wire->tensor_count;
+    int64_t tokens = match->values[VAR_TOKENS], streams = match->values[VAR_STREAMS];
+    NPU_TRY(NPU_RESERVE(spans, span_count));
+    chunk c = {.match = match, .tensors = tensors};
+    npu_program *program = NULL;
+    for (c.stream = 0; c.stream < streams; c.stream++) {
+        for (c.first = 0; c.first < tokens; c.first += c.count) {
+            if (!(program = choose(match, executable, tokens - c.first))) return npu_fail("a compiled graph is damaged");
+            c.room = program->wire.tokens;
+            c.count = tokens - c.first < c.room ? tokens - c.first : c.room;
+            c.is_whole = c.count == streams * tokens;
+            NPU_TRY(prepare(&c, &program->ports));
+            NPU_TRY(program_run(program, spans.items, span_count));
+        }
+    }
+    if (!c.is_whole) deliver_results(&c, &program->ports);
+    return NPU_OK;
+}
