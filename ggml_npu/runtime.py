@@ -24,6 +24,8 @@ _ESTIMATES = (
 )
 _Progress = c.CFUNCTYPE(c.c_bool, c.c_char_p, c.c_double)
 _ErrorHandler = c.CFUNCTYPE(None, c.c_char_p)
+_OnRefusal = c.CFUNCTYPE(None, c.c_void_p, c.c_char_p)
+_OnSplit = c.CFUNCTYPE(None, c.POINTER(c.c_void_p), c.c_int)
 
 
 class Mode(IntEnum):
@@ -139,3 +141,17 @@ def collect_errors() -> Iterator[list[str]]:
         yield errors
     finally:
         library().npu_set_error_handler(None)
+
+
+@contextlib.contextmanager
+def watch_placement(
+    on_refusal: Callable[[int, str], None], on_split: Callable[[list[int]], None]
+) -> Iterator[None]:
+    """Reports each refused node with the reason, and each split's nodes, by their addresses."""
+    refused = _OnRefusal(lambda node, reason: on_refusal(node, os.fsdecode(reason)))
+    split = _OnSplit(lambda nodes, count: on_split(nodes[:count]))
+    library().npu_watch(refused, split)
+    try:
+        yield
+    finally:
+        library().npu_watch(None, None)

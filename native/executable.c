@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "platform.h"
+#include "trace.h"
 
 npu_mode executable_mode;
 static npu_estimate estimated;
@@ -33,8 +33,11 @@ static npu_status read_program(const npu_device *device, npu_bytes *rest, npu_pr
 
 static npu_status load_context(npu_executable *executable, const void *binary) {
     const npu_device *device = executable->device;
+    void *profile = trace_profile(device);
+    uint64_t start = trace_now();
     qnn_error error = device->api->context_from_binary(device->backend, device->handle, NULL, binary,
-                                                       executable->size, &executable->context, NULL);
+                                                       executable->size, &executable->context, profile);
+    trace_profiled("load", start, device, profile);
     if (error) executable->context = NULL;
     NPU_TRY(qnn_check(error, "load it"));
     for (size_t i = 0; i < executable->count; i++) {
@@ -87,10 +90,12 @@ void executable_free(npu_executable *executable) {
 static npu_status execute(npu_program *program) {
     npu_ports *ports = &program->ports;
     uint32_t inputs = (uint32_t)ports->input_count, outputs = (uint32_t)ports->count - inputs;
+    void *profile = trace_profile(ports->device);
     uint64_t start = os_now_us();
     qnn_error error = ports->device->api->graph_execute(program->handle, ports->tensors, inputs,
-                                                        ports->tensors + inputs, outputs, NULL, NULL);
+                                                        ports->tensors + inputs, outputs, profile, NULL);
     npu_counters.execute_us += os_now_us() - start;
+    trace_profiled("execute", start, ports->device, profile);
     return qnn_check(error, "run a graph");
 }
 
@@ -105,9 +110,13 @@ static void count_dispatch(const npu_estimate *estimate) {
 }
 
 npu_status program_run(npu_program *program, const npu_span *spans, size_t count) {
+    uint64_t start = trace_now();
     NPU_TRY(readwrite_bind(&program->ports, spans, count));
+    trace_span("bind", start);
     if (program->handle) NPU_TRY(execute(program));
+    start = trace_now();
     readwrite_commit(&program->ports, spans); // only after success: a failed run changes nothing
+    trace_span("commit", start);
     count_dispatch(&program->wire.estimate);
     return NPU_OK;
 }

@@ -61,6 +61,10 @@ NPU_API void npu_set_progress(npu_progress callback);
 // With a handler, failures inside ggml's calls go to it and not to stderr.
 NPU_API void npu_set_error_handler(void (*handler)(const char *message));
 
+// For explaining. These get ggml's tensors: each node that is refused, and the nodes of each split.
+NPU_API void npu_watch(void (*on_refusal)(const void *node, const char *reason),
+                       void (*on_split)(const void *nodes, int count));
+
 // The Python library. Call npu_configure first. A `kind` is "htp", "cpu" or "gpu".
 
 typedef struct {

@@ -20,6 +20,7 @@ enum {
     QNN_IN_MEM_HANDLE = 1,
     QNN_MEMORY_CUSTOM = 2,
     QNN_HTP_SHARED_BUFFER = 1,
+    QNN_PROFILE_BASIC = 1,
 };
 
 typedef struct {
@@ -69,6 +70,12 @@ typedef struct {
     uint32_t rest[13];
 } qnn_htp_device_option;
 
+typedef struct {
+    uint32_t type, unit;
+    uint64_t value;
+    const char *name;
+} qnn_profile_event;
+
 typedef void (*qnn_log_callback)(const char *format, int level, uint64_t time, va_list arguments);
 
 typedef struct {
@@ -96,7 +103,13 @@ typedef struct {
     qnn_error (*log_create)(qnn_log_callback callback, int level, void **log);
     void *slot_26;
     qnn_error (*log_free)(void *log);
-    void *slots_28[7];
+    qnn_error (*profile_create)(void *backend, uint32_t level, void **profile);
+    void *slot_29;
+    qnn_error (*profile_events)(void *profile, const uint64_t **ids, uint32_t *count);
+    qnn_error (*profile_inner_events)(uint64_t id, const uint64_t **ids, uint32_t *count);
+    qnn_error (*profile_event)(uint64_t id, qnn_profile_event *event);
+    void *slot_33;
+    qnn_error (*profile_free)(void *profile);
     qnn_error (*memory_register)(void *context, const qnn_memory *descriptors, uint32_t count,
                                  void **handles);
     qnn_error (*memory_deregister)(void *const *handles, uint32_t count);

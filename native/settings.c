@@ -143,6 +143,7 @@ static npu_status read_all(npu_settings *s) {
         return npu_fail("GGML_NPU_CPU_OPS is too long. Name each op once.");
     if (!read_path("GGML_NPU_CACHE", s->cache) && !os_user_cache(s->cache)) s->cache[0] = '\0';
     read_path("GGML_NPU_STATS", s->stats);
+    read_path("GGML_NPU_TRACE", s->trace);
     find_qnn(s);
     find_python(s->python);
     return NPU_OK;

@@ -17,6 +17,7 @@ typedef struct {
     char cache[NPU_PATH_MAX]; // empty if the user has no home
     char python[NPU_PATH_MAX];
     char stats[NPU_PATH_MAX];
+    char trace[NPU_PATH_MAX];
     char cpu_ops[2048];
 } npu_settings;
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "build_id.h"
-#include "platform.h"
+#include "trace.h"
 
 // Qualcomm's compiler keeps the memory that a large graph took, so its process ends after one.
 #define LARGE_REQUEST ((size_t)32 << 20)
@@ -124,15 +124,16 @@ static npu_status ask(const npu_device *device, wire_frame_kind kind, const npu_
     if (progress && job.reported) progress(NULL, 0);
     if (status || size > LARGE_REQUEST) worker_stop();
     npu_counters.compile_us += os_now_us() - job.start;
+    trace_span(kind == FRAME_COMPILE ? "compile" : kind == FRAME_SUPPORTS ? "check" : "find step", job.start);
     return !status && reply->kind == FRAME_ERROR ? npu_fail("%s", *body) : status;
 }
 
-npu_status worker_supports(const npu_device *device, const npu_request *request, bool *supported) {
+npu_status worker_supports(const npu_device *device, const npu_request *request, char **refusal) {
     wire_frame reply = {0};
     char *body = NULL;
     npu_status status = ask(device, FRAME_SUPPORTS, request, &reply, &body);
-    *supported = reply.kind == FRAME_RESULT;
-    free(body);
+    *refusal = !status && reply.kind == FRAME_REFUSAL ? body : NULL;
+    if (!*refusal) free(body);
     return status;
 }
 

@@ -13,7 +13,8 @@ typedef struct {
     const wire_step *step; // if the scope has one
 } npu_request;
 
-npu_status worker_supports(const npu_device *device, const npu_request *request, bool *supported);
+// `refusal` gets NULL, or the reason why not, which the caller frees.
+npu_status worker_supports(const npu_device *device, const npu_request *request, char **refusal);
 // Of these two, the caller frees the result's data.
 npu_status worker_find_step(const npu_device *device, const npu_request *request, npu_bytes *result);
 npu_status worker_compile(const npu_device *device, const npu_request *request, npu_bytes *result);

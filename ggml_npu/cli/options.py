@@ -27,6 +27,7 @@ _SETTINGS = {
     "python": ("FILE", "The interpreter that runs the compiler."),
     "timeout": ("SECONDS", "The longest that one compilation may take."),
     "stats": ("FILE", "Write counts and times there as JSON, at exit."),
+    "trace": ("FILE", "Write a trace there, for Perfetto."),
 }
 
 

@@ -3,9 +3,10 @@
 #include <string.h>
 
 #include "../cache.h"
-#include "../platform.h"
 #include "../store.h"
+#include "../trace.h"
 #include "chunks.h"
+#include "watch.h"
 
 // Support
 
@@ -21,12 +22,16 @@ bool compute_supports(const npu_device *device, const ggml_tensor *node) {
     npu_digest identity = npu_hash(device->identity, settings.cpu_ops, strlen(settings.cpu_ops));
     bool supported;
     if (snapshot_node(node, identity)) return true;
-    if (answers_find(identity, snapshot.key, &supported)) return supported;
+    bool is_known = answers_find(identity, snapshot.key, &supported);
+    if (is_known && (supported || watch_known_refusal(node, snapshot.key))) return supported;
     // Refusing for want of a compiler would move the model to the CPU in silence. Claiming the op
     // brings the failure to the first compute, which has a status to return.
     npu_request request = snapshot_request();
-    if (compiler_failed || (compiler_failed = worker_supports(device, &request, &supported))) return true;
-    answers_add(identity, snapshot.key, supported);
+    char *refusal;
+    if (compiler_failed || (compiler_failed = worker_supports(device, &request, &refusal))) return true;
+    supported = !refusal;
+    if (!is_known) answers_add(identity, snapshot.key, supported);
+    if (refusal) watch_new_refusal(node, snapshot.key, refusal);
     return supported;
 }
 
@@ -139,8 +144,7 @@ static npu_status run_from(const npu_device *device, plan *plan, size_t first, s
     return run(plan, &plan->parts.items[plan->parts.count - 1]);
 }
 
-npu_status compute_graph(const npu_device *device, const ggml_graph *graph) {
-    if (executable_mode == NPU_SKIP) return NPU_OK;
+static npu_status run_graph(const npu_device *device, const ggml_graph *graph) {
     plan *plan = &plans[graph->uid % NPU_COUNT(plans)];
     if (is_ready(plan, graph)) {
         for (size_t i = 0; i < plan->parts.count; i++) NPU_TRY(run(plan, &plan->parts.items[i]));
@@ -157,4 +161,13 @@ npu_status compute_graph(const npu_device *device, const ggml_graph *graph) {
     plan->uid = graph->uid;
     plan->generation = buffer_generation;
     return NPU_OK;
+}
+
+npu_status compute_graph(const npu_device *device, const ggml_graph *graph) {
+    watch_split(graph);
+    if (executable_mode == NPU_SKIP) return NPU_OK;
+    uint64_t start = trace_now();
+    npu_status status = run_graph(device, graph);
+    trace_span("split", start);
+    return status;
 }
