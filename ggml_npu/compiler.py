@@ -17,7 +17,7 @@ from ggml_npu.wire_step import CELLS, FIRST_STREAM, OUTPUTS, STREAMS, TOKENS, St
 
 # A step's graphs, with few outputs and with many: the tokens of each, and the fewest that are
 # worth running on it. Up to 32 tokens must fit one chunk, which native/ggml/chunks.c relies on.
-_CHUNKS = {False: ((1, 1), (32, 2), (128, 65)), True: ((32, 1), (128, 65))}
+_CHUNKS = {False: ((1, 1), (32, 2), (128, 33)), True: ((32, 1), (128, 33))}
 _FUSED = ("FLASH_ATTN_EXT", "SOFT_MAX", "SET_ROWS")  # the ops that a step's attention stands for
 
 

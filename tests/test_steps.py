@@ -23,7 +23,7 @@ def lengths(*steps, **options):
 @both_attentions
 @on_cpu
 def test_any_prompt_length_runs_in_chunks(llama_host, target, tiny, flash):
-    chunks = {1: 1, 2: 1, 32: 1, 33: 2, 64: 2, 65: 1, 129: 2, 170: 3}
+    chunks = {1: 1, 2: 1, 32: 1, 33: 1, 128: 1, 129: 2, 161: 2}
     result = llama_host(llama.compare_script, tiny(), lengths(*chunks), flash=flash)
     assert result.counts["dispatches"] == sum(chunks.values())
     assert result.counts["compiles"] <= GRAPHS_OF_A_WINDOW

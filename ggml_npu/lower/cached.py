@@ -1,7 +1,7 @@
 """Attention of a step. The cache is read where it lies, and only the new rows leave the graph.
 
 Old and new cells are scored apart, so the cache is never copied to put the new ones in. C prepares
-a mask to match: a window of old cells, then the chunk's own tokens.
+a finite mask to match: a window of old cells, then the chunk's own tokens.
 """
 
 import numpy as np
@@ -15,6 +15,7 @@ from ggml_npu.qnn.graph import Shape, Value
 from ggml_npu.qnn.target import Target
 from ggml_npu.wire_step import Order
 
+_MOST_ROWS = 128  # query heads that share keys go through one chain, up to this many rows
 _AS_IN_GGML: Order = (0, 2, 1, 3)
 # For keys and for values.
 _BY_HEAD: tuple[Order, Order] = (0, 1, 3, 2), (0, 1, 2, 3)
@@ -32,11 +33,21 @@ def cache_orders(target: Target, attention: Attention) -> tuple[Order, Order]:
 
 def lower_attention(g: Dataflow, attention: Attention) -> None:
     _, _, tokens, window = attention.masks[0].shape
-    mask = g.maximum(g.ports.step_mask(attention.masks[0], window + tokens), MASKED)
+    mask = g.ports.step_mask(attention.masks[0], window + tokens, MASKED)
     scale = attention.scale / attention.cap if attention.cap else attention.scale
-    queries = g.mul(g.permute(g.read(attention.queries), (0, 2, 1, 3)), scale)
+    queries = _scaled(g, g.permute(g.read(attention.queries), (0, 2, 1, 3)), scale)
     attend = _by_convolution if g.target.attends_by_convolution else _by_head
     g.write(attention.result, attend(g, attention, queries, mask))
+
+
+def _scaled(g: Dataflow, x: Value, factor: float) -> Value:
+    """After RoPE, the factor goes into its tables, which all heads and layers share."""
+    total = g.producer(x)
+    terms = [g.producer(each) for each in total.inputs] if total else []
+    products = [term.inputs for term in terms if term and term.type == "ElementWiseMultiply"]
+    if not total or total.type != "ElementWiseAdd" or len(products) != 2:
+        return g.mul(x, factor)
+    return g.add(*(g.mul(a, g.mul(table, factor)) for a, table in products))
 
 
 def _new_rows(g: Dataflow, cache: Cache) -> Value:
@@ -78,7 +89,7 @@ def _weights(
 
 
 def _by_head(g: Dataflow, attention: Attention, queries: Value, mask: Value) -> Value:
-    """A chain for each KV head, whose tiles stay in the NPU's own memory."""
+    """Separate chains of products, whose tiles stay in the NPU's own memory."""
     _, tokens, heads, _ = queries.shape
     kv_heads, width = attention.keys.heads, attention.values.channels
     group = heads // kv_heads
@@ -88,20 +99,25 @@ def _by_head(g: Dataflow, attention: Attention, queries: Value, mask: Value) -> 
     indices = attention.keys.indices
     g.ports.cache_rows(attention.keys.view, indices, g.concat(new_keys, 1), (0, 1, 2, 3))
     g.ports.cache_rows(attention.values.view, indices, values, _AS_IN_GGML)
+    together = max(
+        n for n in range(1, group + 1) if group % n == 0 and n * tokens <= max(tokens, _MOST_ROWS)
+    )
     if tokens > 1:
-        mask = g.concat([mask] * group, 2)
+        mask = g.concat([mask] * together, 2)
     sinks = _sinks(g, attention, (1, heads, tokens, 1))
-    sinks = sinks and g.reshape(sinks, (1, kv_heads, -1, 1))
+    sinks = sinks and g.reshape(sinks, (1, heads // together, -1, 1))
 
     results = []
-    for head, new in enumerate(new_keys):
-        q = g.concat([head_of(g, queries, head * group + i) for i in range(group)], 2)
-        scores = [g.matmul(q, g.slice(old_keys, 1, head, head + 1)), g.matmul(q, new, True)]
-        sink = sinks and g.slice(sinks, 1, head, head + 1)
+    for chain, first in enumerate(range(0, heads, together)):
+        head = first // group
+        q = g.concat([head_of(g, queries, first + i) for i in range(together)], 2)
+        old = g.matmul(q, g.slice(old_keys, 1, head, head + 1))
+        scores = [old, g.matmul(q, new_keys[head], transpose_b=True)]
+        sink = sinks and g.slice(sinks, 1, chain, chain + 1)
         of_old, of_new = _weights(g, attention, scores, mask, sink)
         from_old = g.matmul(of_old, g.slice(old_values, 1, head, head + 1))
         result = g.add(from_old, g.matmul(of_new, head_of(g, values, head)))
-        results += [g.slice(result, 2, i * tokens, (i + 1) * tokens) for i in range(group)]
+        results += [g.slice(result, 2, i * tokens, (i + 1) * tokens) for i in range(together)]
     return g.reshape(g.concat(results, 3), (1, tokens, heads, width))
 
 

@@ -114,9 +114,9 @@ class Ports:
 
     # In a step, C stands these spans in for the mask, the cache's view and its row numbers.
 
-    def step_mask(self, mask: Tensor, width: int) -> Value:
+    def step_mask(self, mask: Tensor, width: int, masked: float) -> Value:
         value = self._g.input((1, 1, mask.shape[2], width), stored_type(mask))
-        hidden = int.from_bytes(np.array(-np.inf, value.dtype).tobytes(), "little")
+        hidden = int.from_bytes(np.array(masked, value.dtype).tobytes(), "little")
         port = Port(value, PortKind.VIEW, mask, value.shape, fill=hidden)
         return self._g.cast(self._add(mask, port), self._g.target.compute_type)
 

@@ -143,7 +143,7 @@ static npu_status describe(const ggml_tensor *tensor, npu_span *span) {
         .block_size = (int64_t)traits->block_size,
         .memory = state ? &state->memory : NULL,
         .decode = traits->to_float,
-        .encode = traits->from_float,
+        .encode = host_encoder_of(tensor->type),
     };
     memcpy(span->ne, tensor->ne, sizeof span->ne);
     memcpy(span->nb, tensor->nb, sizeof span->nb);

@@ -22,8 +22,25 @@ static int32_t cells[STEP_GROUPS][MOST_CHUNK_TOKENS], output_ids[MOST_CHUNK_TOKE
 static const uint16_t HIDDEN_F16 = 0xFC00; // minus infinity
 static const uint32_t HIDDEN_F32 = 0xFF800000;
 
-static const void *hidden_as(const npu_span *mask) {
-    return mask->block_size == sizeof HIDDEN_F16 ? (const void *)&HIDDEN_F16 : &HIDDEN_F32;
+// HTP's softmax goes wrong on infinities, and clamping them in the graph would cost it a third of
+// a prefill. This is -30000, as MASKED in ggml_npu/lower/attention.py. More negative is a larger integer.
+static const uint16_t MASKED_F16 = 0xF753;
+static const uint32_t MASKED_F32 = 0xC6EA6000;
+
+// Copies `count` elements of a mask's row, clamped, and masks the rest up to `width`.
+#define COPY_MASK(type, masked, to, from, count, width)                         \
+    do {                                                                        \
+        type *out = (type *)(to), bits;                                         \
+        for (int64_t i = 0; i < (count); i++) {                                 \
+            memcpy(&bits, (from) + i * (int64_t)sizeof bits, sizeof bits);      \
+            out[i] = bits < (masked) ? bits : (masked);                         \
+        }                                                                       \
+        for (int64_t i = (count); i < (width); i++) out[i] = (masked);          \
+    } while (0)
+
+static void copy_mask(char *restrict to, const char *restrict from, int64_t size, int64_t count, int64_t width) {
+    if (size == sizeof MASKED_F16) COPY_MASK(uint16_t, MASKED_F16, to, from, count, width);
+    else COPY_MASK(uint32_t, MASKED_F32, to, from, count, width);
 }
 
 static char *mask_row(const npu_span *mask, int64_t stream, int64_t token) {
@@ -78,7 +95,7 @@ bool chunks_allow(const step_match *match, const ggml_tensor *const *tensors) {
         npu_span mask, keys, values;
         int64_t rows = group->transposed_rows ? group->transposed_rows : 1;
         if (buffer_span(tensors[group->mask], &mask) || (mask.block_size != 2 && mask.block_size != 4) ||
-            mask.ne[1] * mask.ne[3] != total || mask.ne[3] != streams ||
+            mask.nb[0] != mask.block_size || mask.ne[1] * mask.ne[3] != total || mask.ne[3] != streams ||
             !is_list(tensors[group->key_indices], total, &keys) ||
             !is_list(tensors[group->value_indices], total * rows, &values))
             return false;
@@ -120,11 +137,10 @@ static npu_status prepare_group(const chunk *c, uint32_t index) {
     NPU_TRY(NPU_RESERVE(masks[index], (size_t)(c->count * width * size)));
     for (int64_t t = 0; t < c->count; t++) {
         char *row = masks[index].items + t * width * size;
-        copy_strided(row, size, mask_row(&mask, c->stream, c->first + t), mask.nb[0], mask.ne[0], size);
-        copy_strided(row + mask.ne[0] * size, size, hidden_as(&mask), 0, width - mask.ne[0], size);
+        copy_mask(row, mask_row(&mask, c->stream, c->first + t), size, mask.ne[0], width);
         for (int64_t new = 0; new < c->count; new++) {
             memcpy(row + (window + new) * size, row + cells[index][new] * size, (size_t)size);
-            memcpy(row + cells[index][new] * size, hidden_as(&mask), (size_t)size);
+            copy_mask(row + cells[index][new] * size, NULL, size, 0, 1);
         }
     }
     spans.items[group->mask] = (npu_span){

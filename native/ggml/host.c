@@ -53,8 +53,18 @@ npu_status host_attach(const void *caller) {
     if (found.tensor_overhead() != GGML_TENSOR_OVERHEAD)
         return npu_fail("this program's ggml %s has a tensor layout of its own. Build it with "
                         "ggml's default limits.", version);
+    for (size_t i = 0; i < found.registry_count() && !found.cpu_traits; i++) {
+        const void *code;
+        memcpy(&code, &found.registry_get(i)->name, sizeof code);
+        os_library_function(os_library_at(code), "ggml_get_type_traits_cpu", &found.cpu_traits);
+    }
     host = found;
     return NPU_OK;
+}
+
+host_encoder host_encoder_of(int type) {
+    host_encoder fast = host.cpu_traits ? *host.cpu_traits(type) : NULL;
+    return fast ? fast : host.type_traits(type)->from_float;
 }
 
 const ggml_buffer_fields *host_buffer_fields(const ggml_buffer *buffer) {

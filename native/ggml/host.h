@@ -4,12 +4,16 @@
 #include "../base.h"
 #include "abi.h"
 
+typedef void (*host_encoder)(const float *from, void *to, int64_t count);
+
 typedef struct {
     int api_version;
     const char *(*version)(void);
     const char *(*op_name)(const ggml_tensor *); // "SILU" and "SWIGLU", not "UNARY" and "GLU"
     const char *(*op_family)(int op);
     const ggml_type_traits *(*type_traits)(int type);
+    // If ggml's CPU backend is there. Its traits start with its own encoder.
+    const host_encoder *(*cpu_traits)(int type);
     size_t (*nbytes)(const ggml_tensor *);
     size_t (*tensor_overhead)(void);
     size_t (*registry_count)(void);
@@ -27,6 +31,8 @@ extern ggml_host host;
 npu_status host_attach(const void *caller);
 
 const ggml_buffer_fields *host_buffer_fields(const ggml_buffer *buffer);
+// The CPU backend's, which is faster than the reference and rounds ties differently.
+host_encoder host_encoder_of(int type);
 // False for leaves and views.
 bool host_computes(const ggml_tensor *tensor);
 // How many nodes of the whole graph read this one, or -1 if the graph does not know.

@@ -1,0 +1,29 @@
+import json
+import tempfile
+from pathlib import Path
+
+import click
+
+from benchmarks.performance.sections import SECTIONS
+from benchmarks.smollm2 import work_folder
+
+
+@click.command()
+@click.argument("sections", nargs=-1, type=click.Choice(list(SECTIONS)))
+def main(sections: tuple[str, ...]) -> None:
+    """Measure every section, or only these, and write docs/performance.md.
+
+    It takes about an hour on two cores. The wall clock needs a quiet machine.
+    """
+    saved = work_folder() / "performance"
+    saved.mkdir(parents=True, exist_ok=True)
+    for name in sections or SECTIONS:
+        click.echo(f"Measuring {name}", err=True)
+        with tempfile.TemporaryDirectory() as folder:
+            (saved / f"{name}.json").write_text(json.dumps(SECTIONS[name](Path(folder))))
+    if missing := [name for name in SECTIONS if not (saved / f"{name}.json").exists()]:
+        raise click.ClickException(f"the page also needs {', '.join(missing)}.")
+
+
+if __name__ == "__main__":
+    main()
