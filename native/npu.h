@@ -57,6 +57,8 @@ NPU_API void npu_get_estimate(npu_estimate *estimate);
 NPU_API void npu_get_floor(npu_floor *floor);
 NPU_API void npu_set_mode(npu_mode mode);
 NPU_API void npu_set_progress(npu_progress callback);
+// Drops the compiler's remarks, for a caller that compiles hundreds of small graphs.
+NPU_API void npu_set_quiet(bool is_quiet);
 
 // With a handler, failures inside ggml's calls go to it and not to stderr.
 NPU_API void npu_set_error_handler(void (*handler)(const char *message));

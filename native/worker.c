@@ -18,8 +18,10 @@ typedef struct {
 
 static os_child child;
 static npu_progress progress;
+static bool quiet;
 
 void npu_set_progress(npu_progress callback) { progress = callback; }
+void npu_set_quiet(bool is_quiet) { quiet = is_quiet; }
 
 __attribute__((destructor)) void worker_stop(void) { os_stop(&child, NULL, 0); }
 
@@ -108,8 +110,8 @@ static npu_status receive_reply(job *job, wire_frame *frame, char **body) {
         if (!(*body = calloc(1, frame->size + 1))) return npu_out_of_memory(frame->size);
         NPU_TRY(receive_all(job, *body, frame->size));
         if (frame->kind < FRAME_PROGRESS) return NPU_OK;
-        if (frame->kind == FRAME_NOTE) npu_note("%s", *body);
-        else NPU_FORMAT(job->stage, "%s", *body);
+        if (frame->kind == FRAME_PROGRESS) NPU_FORMAT(job->stage, "%s", *body);
+        else if (!quiet) npu_note("%s", *body);
         NPU_TRY(keep_waiting(job));
     }
 }

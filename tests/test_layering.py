@@ -20,6 +20,8 @@ ORDER = [
     "worker",
     "library",
     "hosts",
+    "diagnosis",
+    "pages",
     "cli",
 ]
 PACKAGE = ROOT / "ggml_npu"
