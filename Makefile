@@ -20,7 +20,7 @@ define install_host
 	$(PIP) install $(1)
 endef
 
-.PHONY: demo test lint setup clean
+.PHONY: demo bench test lint setup clean
 
 demo: .venv/plugin .venv/llama
 	$(BIN)/ggml-npu run "$$($(BIN)/python -m benchmarks.smollm2)" -n 64 \
@@ -28,6 +28,9 @@ demo: .venv/plugin .venv/llama
 
 test: setup
 	$(BIN)/pytest -n 2 $(TESTS)
+
+bench: setup
+	$(BIN)/python -m benchmarks.performance
 
 lint: .venv/plugin
 	$(BIN)/ruff check .

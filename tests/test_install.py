@@ -43,15 +43,16 @@ def repository(tmp_path_factory):
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_package_runs_a_model(repository, tiny, tmp_path, source):
-    requirement = f"git+file://{repository}"
+    # Older pips take no extra with a local git URL, so that one names the extra's pin.
+    requirements = [f"git+file://{repository}", "onnxruntime-qnn==2.3.0"]
     if source == "wheel":
         run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, repository)
-        requirement = next(tmp_path.glob("ggml_npu-*.whl")).as_uri()
+        requirements = [f"{next(tmp_path.glob('ggml_npu-*.whl'))}[cpu]"]
     prefix = tmp_path / "new environment"
     run(sys.executable, "-m", "venv", "--without-pip", prefix)
     python, command = prefix / "bin" / "python", prefix / "bin" / "ggml-npu"
     pip = [sys.executable, "-m", "pip", "--python", python, "install", "--no-compile"]
-    run(*pip, f"ggml-npu[cpu] @ {requirement}")
+    run(*pip, *requirements)
 
     # The host is this environment's llama-cpp-python, which takes minutes to build.
     host = [sys.executable, "-c", BARE_HOST, run(command, "plugin-path").strip(), tiny()[0]]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import click
 
+from benchmarks.performance.page import write_page
 from benchmarks.performance.sections import SECTIONS
 from benchmarks.smollm2 import work_folder
 
@@ -23,6 +24,7 @@ def main(sections: tuple[str, ...]) -> None:
             (saved / f"{name}.json").write_text(json.dumps(SECTIONS[name](Path(folder))))
     if missing := [name for name in SECTIONS if not (saved / f"{name}.json").exists()]:
         raise click.ClickException(f"the page also needs {', '.join(missing)}.")
+    write_page({name: json.loads((saved / f"{name}.json").read_text()) for name in SECTIONS})
 
 
 if __name__ == "__main__":
