@@ -6,21 +6,23 @@ from collections import Counter
 
 import numpy as np
 import pytest
-
-from benchmarks.performance import measure, peer, shape
-from ggml_npu.passes.fusions import fuse
-from ggml_npu.qnn.builder import Builder
-from ggml_npu.qnn.target import Target
 from support import llama
 from support.graphs import counted
 from support.places import ROOT, qnn_folder
 from support.process import Host
 from support.standin import compile_c
 
+from benchmarks.performance import measure, peer, shape
+from ggml_npu.passes.fusions import fuse
+from ggml_npu.qnn.builder import Builder
+from ggml_npu.qnn.target import Target
+
 
 def test_a_warm_token_allocates_nothing_and_starts_no_python(start, tiny, tmp_path):
     def watch(path, library):
-        watching, count = (c.c_long.in_dll(c.CDLL(library), n) for n in ("watching", "plugin_allocations"))
+        watching, count = (
+            c.c_long.in_dll(c.CDLL(library), n) for n in ("watching", "plugin_allocations")
+        )
         with llama.load(path) as model:
             watching.value = 1
             llama.step(model, [1])
@@ -28,7 +30,9 @@ def test_a_warm_token_allocates_nothing_and_starts_no_python(start, tiny, tmp_pa
             counts = counted(lambda: [llama.step(model, [token]) for token in range(5, 25)])[1]
             return cold, count.value, counts
 
-    library = compile_c(ROOT / "tests/standin/allocations.c", tmp_path / "count.so", "-shared", "-fPIC")
+    library = compile_c(
+        ROOT / "tests/standin/allocations.c", tmp_path / "count.so", "-shared", "-fPIC"
+    )
     cold, warm, counts = start(LD_PRELOAD=library)(watch, tiny()[0], str(library))
     assert cold > 0
     assert (warm, counts["compile_us"], counts["dispatches"]) == (0, 0, 20)
@@ -36,7 +40,9 @@ def test_a_warm_token_allocates_nothing_and_starts_no_python(start, tiny, tmp_pa
 
 def ops_of(target, build):
     g = Builder(Target.of(target))
-    graph = g.finish([g.output(value) for value in build(g, g.input((4, 64), g.target.compute_type))])
+    graph = g.finish(
+        [g.output(value) for value in build(g, g.input((4, 64), g.target.compute_type))]
+    )
     return Counter(op.type for op in fuse(g, graph).ops if op.type != "Reshape")
 
 
@@ -56,7 +62,9 @@ def test_a_norm_takes_its_weight_unless_its_own_result_is_needed():
 
 @pytest.mark.parametrize(("target", "products"), [("QNN-CPU", 1), ("QNN-HTP", 3)])
 def test_projections_of_one_input_merge_where_that_is_faster(target, products):
-    ops = ops_of(target, lambda g, x: [g.linear(x, g.constant(np.ones((n, 64)))) for n in (8, 9, 10)])
+    ops = ops_of(
+        target, lambda g, x: [g.linear(x, g.constant(np.ones((n, 64)))) for n in (8, 9, 10)]
+    )
     assert ops["FullyConnected"] == products
 
 

@@ -44,12 +44,23 @@ def _targets(results: Mapping[str, Any]) -> Iterable[Row]:
         return name, kind, f"{value:.3g}", f"at most {limit}", "yes" if value <= limit else "**no**"
 
     def least(name: str, kind: str, value: float, limit: float) -> Row:
-        return name, kind, f"{value:.3g}", f"at least {limit}", "yes" if value >= limit else "**no**"
+        return (
+            name,
+            kind,
+            f"{value:.3g}",
+            f"at least {limit}",
+            "yes" if value >= limit else "**no**",
+        )
 
     forms = results["estimates"][SOCS[0]]
     for (tokens, context), ours, peer in zip(POINTS, forms["packed"], forms["peer"], strict=True):
         name, lead = f"{tokens} / {context}", peer["estimated_us"] / ours["estimated_us"]
-        yield least(f"Times faster than ONNX Runtime, {name}", "estimated", lead, 1.3 if context > 1024 else 1)
+        yield least(
+            f"Times faster than ONNX Runtime, {name}",
+            "estimated",
+            lead,
+            1.3 if context > 1024 else 1,
+        )
     for ours, limit in zip(forms["packed"][:2], (1.35, 1.5), strict=True):
         name = f"Decode over the memory floor, context {ours['context']}"
         yield most(name, "estimated", ours["estimated_us"] / ours["floor_us"], limit)
@@ -60,11 +71,25 @@ def _targets(results: Mapping[str, Any]) -> Iterable[Row]:
     yield most("Host time over device time, a SmolLM2 token", "measured / estimated", share, 0.1)
     yield most("Graphs compiled in a chat", "measured", first["compiles"], 12)
     yield most("Graphs compiled in a second chat", "measured", second["compiles"], 0)
-    yield most("Memory after a chat over after its first answer", "measured", first["last_mb"] / first["first_mb"], 1.25)
+    yield most(
+        "Memory after a chat over after its first answer",
+        "measured",
+        first["last_mb"] / first["first_mb"],
+        1.25,
+    )
     qnn, ggml = results["wall_clock"]["qnn"], results["wall_clock"]["ggml"]
-    yield most("QNN-CPU's warm start over ggml's", "measured", qnn["first_token_s"] / ggml["first_token_s"], 3)
-    yield least("QNN-CPU's decode speed over ggml's", "measured", ggml["decode_s"] / qnn["decode_s"], 0.7)
-    yield least("QNN-CPU's prefill speed over ggml's", "measured", ggml["prefill_s"] / qnn["prefill_s"], 1)
+    yield most(
+        "QNN-CPU's warm start over ggml's",
+        "measured",
+        qnn["first_token_s"] / ggml["first_token_s"],
+        3,
+    )
+    yield least(
+        "QNN-CPU's decode speed over ggml's", "measured", ggml["decode_s"] / qnn["decode_s"], 0.7
+    )
+    yield least(
+        "QNN-CPU's prefill speed over ggml's", "measured", ggml["prefill_s"] / qnn["prefill_s"], 1
+    )
     for key, name in (("seconds", "time"), ("megabytes", "memory")):
         yield most(f"Compile {name} for ten times the layers", "measured", many[key] / few[key], 12)
 
@@ -74,7 +99,11 @@ def _estimates(forms: Mapping[str, Any]) -> str:
         return f"{step['estimated_us']:,} ({step['uncosted_ops']:,})"
 
     rows = [
-        (f"{tokens} / {context}", *(cell(forms[form][i]) for form in _FORMS), f"{forms['packed'][i]['floor_us']:,}")
+        (
+            f"{tokens} / {context}",
+            *(cell(forms[form][i]) for form in _FORMS),
+            f"{forms['packed'][i]['floor_us']:,}",
+        )
         for i, (tokens, context) in enumerate(POINTS)
     ]
     return _table(("Tokens / context", *_FORMS.values(), "Memory floor"), rows)
@@ -89,14 +118,23 @@ def _padding(steps: Sequence[Mapping[str, int]]) -> str:
 
 
 def _wall_clock(sides: Mapping[str, Mapping[str, float]]) -> str:
-    names = {"first_token_s": "Load and first token", "decode_s": "One more token", "prefill_s": "128 tokens"}
-    rows = [(name, *(f"{1000 * sides[side][key]:,.0f}" for side in ("ggml", "qnn"))) for key, name in names.items()]
+    names = {
+        "first_token_s": "Load and first token",
+        "decode_s": "One more token",
+        "prefill_s": "128 tokens",
+    }
+    rows = [
+        (name, *(f"{1000 * sides[side][key]:,.0f}" for side in ("ggml", "qnn")))
+        for key, name in names.items()
+    ]
     return _table(("Milliseconds", "ggml's CPU", "QNN-CPU"), rows)
 
 
 def _chart(forms: Mapping[str, Any]) -> Figure:
     figure = Figure(figsize=(9, 2.9), layout="constrained")
-    figure.suptitle(f"Microseconds for {LAYERS} layers on {SOCS[0]}, estimated by Qualcomm's compiler")
+    figure.suptitle(
+        f"Microseconds for {LAYERS} layers on {SOCS[0]}, estimated by Qualcomm's compiler"
+    )
     labels = ["ONNX Runtime", "ggml-npu", "ggml-npu, f16", "Memory floor"]
     for i, axes in enumerate(figure.subplots(1, len(POINTS), sharey=True)):
         times = [forms[form][i]["estimated_us"] for form in ("peer", "packed", "f16")]
