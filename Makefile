@@ -20,7 +20,7 @@ define install_host
 	$(PIP) install $(1)
 endef
 
-.PHONY: demo bench test lint setup clean
+.PHONY: demo bench test conformance lint setup clean
 
 demo: .venv/plugin .venv/llama
 	$(BIN)/ggml-npu run "$$($(BIN)/python -m benchmarks.smollm2)" -n 64 \
@@ -31,6 +31,11 @@ test: setup
 
 bench: setup
 	$(BIN)/python -m benchmarks.performance
+
+# Upstream's own tests: see docs/ops.md.
+conformance: .venv/plugin .venv/llama .venv/ggml
+	$(BIN)/python -m benchmarks.conformance $(or $(SUITE),ops) --device $(or $(DEVICE),cpu) \
+		--write docs/ops.md $(ARGS)
 
 lint: .venv/plugin
 	$(BIN)/ruff check .

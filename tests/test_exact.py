@@ -23,6 +23,13 @@ COPIES = {
     "rows by computed indices": lambda g: g.get_rows(
         wide(g, 6, 3), g.argsort(g.array([2, 0, 1]), 0)
     ),
+    "the last of many short rows": lambda g: g.get_rows(
+        wide(g, 8, 32), g.ints(np.arange(32)[::-1])
+    ),
+    "short rows in a circle": lambda g: g.pad_ext_circular(
+        wide(g, 4, 32, 3), 0, 0, 9, 9, 0, 0, 0, 0
+    ),
+    "f16 into blocks": lambda g: g.cpy(g.x(256, 64, type="F16"), g.x(256, 64, type="Q5_K")),
     "rows into a cache": lambda g: g.set_rows(wide(g, 6, 4), wide(g, 6, 2), g.ints([3, 1], "I64")),
 }
 

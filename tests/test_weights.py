@@ -73,3 +73,14 @@ def test_product_matches_cpu_and_the_weight_reads_back(ggml_host, target, name):
     assert result.error <= TOLERANCE[target]
     before, after = ggml_host(stored_before_and_after)
     assert before == after
+
+
+def test_the_log_states_what_expanding_costs(start):
+    def product(name):
+        graphs.compare(lambda g: g.mul_mat(g.weight(512, 100, type=name), g.x(512)))
+
+    host = start("htp")
+    host(product, "Q3_K")
+    assert "expand" not in host.stderr
+    host(product, "IQ3_S")
+    assert "0.02 MB of IQ3_S weights expand to 0.10 MB of float16 on QNN-HTP" in host.stderr

@@ -71,13 +71,16 @@ def ops_command(
 ) -> None:
     """test-backend-ops, for the ops in NAMES or for all."""
     sweep = ops.Sweep(HOSTS[api], device, folder.expanduser(), patience)
+    page = page if api == 3 else None  # the older program has other cases
     if page and (again == "all" or not sweep.claims):
         sweep.ask_support(names if sweep.claims else ())
-    cases = [c for c in sweep.cases if (not names or c.op in names) and not sweep.is_refused(c)]
-    cases = ops.sample(cases, sample) if sample else cases
+    cases = [case for case in sweep.cases if not names or case.op in names]
+    if sample:
+        idle = (Outcome.REFUSED, Outcome.UNCHECKED)
+        cases = ops.sample([case for case in cases if sweep.outcome(case) not in idle], sample)
     cases = [case for case in cases if case.work <= most_work and in_shard(case.name)]
     redo = {None: [], "failed": [Outcome.FAILED, Outcome.UNFINISHED], "all": list(Outcome)}[again]
-    sweep.run([case for case in cases if sweep.outcome(case) in (None, *redo)])
+    sweep.run([c for c in cases if sweep.outcome(c) in (None, *redo) and not sweep.is_refused(c)])
 
     counts = Counter(str(sweep.outcome(case)) for case in cases)
     click.echo(", ".join(f"{count} {outcome}" for outcome, count in counts.most_common()))

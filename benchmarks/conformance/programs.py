@@ -15,7 +15,9 @@ from dataclasses import dataclass
 from importlib.metadata import distribution
 from pathlib import Path
 
-WORK = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ggml-npu-dev"
+from benchmarks.smollm2 import work_folder
+
+WORK = work_folder()
 _CXX = ("c++", "-std=c++17", "-w")
 _C = ("cc", "-std=c11", "-Wall", "-Wextra", "-Werror")
 _SHARED = ("-shared", "-fPIC")

@@ -36,6 +36,9 @@ def _can_move_bits(node: Node) -> bool:
     # A quantised table would take twice the memory, and has no float32 values to preserve.
     if node.src(0).root.constant and node.src(0).is_quantized:
         return False
+    # HTP moves fp16 exactly, but sets the last bit when it widens it, which can tip a quantiser.
+    if node.is_quantized and not node.src(0).root.constant:
+        return True
     return all(tensor.type != Type.F16 for tensor in (node, *_floats(node)))
 
 
@@ -55,8 +58,9 @@ def _neighbours(nodes: Sequence[Node]) -> dict[Node, set[Node]]:
 
 def _with_bits(node: Node) -> Node:
     floats = _floats(node)
-    sources = tuple(
-        replace(source, as_bits=True, view_of=source.root) if source in floats else source
-        for source in node.sources
-    )
-    return replace(node, as_bits=True, view_of=node.root, sources=sources)
+    sources = tuple(_bits(source) if source in floats else source for source in node.sources)
+    return replace(_bits(node), sources=sources)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return replace(tensor, as_bits=True, view_of=tensor.root)

@@ -70,7 +70,7 @@ class Ports:
     def read(self, tensor: Tensor) -> Value:
         """What memory holds before the graph runs."""
         g, layout, dtype = self._g, Layout.of(tensor), stored_type(tensor)
-        converts = tensor.type not in _NATIVE
+        converts = tensor.type not in _NATIVE or (tensor.as_bits and tensor.type == Type.F16)
         if not converts and not layout.is_dense and (cover := self._cover(tensor, layout)):
             start, value = cover
             return extract(g, g.cast(value, working_type(g, tensor)), start, layout)
