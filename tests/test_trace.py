@@ -1,9 +1,12 @@
 """GGML_NPU_TRACE."""
 
+import ctypes as c
 import json
 from collections import Counter
 
 from support import llama
+from support.graphs import Graph
+from support.places import qnn_folder
 
 import ggml_npu
 
@@ -41,3 +44,23 @@ def test_a_trace_that_cannot_be_written_costs_one_warning(start, tiny, tmp_path)
     host = start(trace=tmp_path / "missing" / "trace.json")
     assert host(chat, tiny(layers=1)[0])["dispatches"]
     assert host.stderr.count("cannot write GGML_NPU_TRACE") == 1
+
+
+def profiles_made(library):
+    """Counts through QNN's own table of functions, while one node runs."""
+    providers, made = c.POINTER(c.c_void_p)(), []
+    c.CDLL(library).QnnInterface_getProviders(c.byref(providers), c.byref(c.c_uint32()))
+    slot = c.c_void_p.from_address(providers[0] + 40 + 28 * 8)
+    signature = c.CFUNCTYPE(c.c_uint64, c.c_void_p, c.c_uint32, c.c_void_p)
+    create = signature(slot.value)
+    counting = signature(lambda *arguments: made.append(1) or create(*arguments))
+    with Graph(lambda g: g.add(g.array([1]), g.array([2]))) as graph:
+        slot.value = c.cast(counting, c.c_void_p).value
+        graph.run()
+    return len(made), ggml_npu.stats()["dispatches"]
+
+
+def test_qnn_profiles_only_for_a_trace(start, tmp_path):
+    library = str(qnn_folder() / "libQnnHtp.so")
+    assert start("htp")(profiles_made, library) == (0, 1)
+    assert start("htp", trace=tmp_path / "trace.json")(profiles_made, library) == (2, 1)

@@ -8,15 +8,17 @@ from ggml_npu.cli.cache import cache
 from ggml_npu.cli.devices import devices
 from ggml_npu.cli.estimate import estimate
 from ggml_npu.cli.exec import exec_
+from ggml_npu.cli.explain import explain
 from ggml_npu.cli.infer import infer
 from ggml_npu.cli.inspect import inspect
 from ggml_npu.cli.plugin_path import plugin_path
 from ggml_npu.cli.run import run
+from ggml_npu.cli.verify import verify
 from ggml_npu.errors import NpuError
 
 
 @click.group(
-    commands=[run, exec_, estimate, inspect, infer, devices, plugin_path, cache],
+    commands=[run, exec_, explain, verify, estimate, inspect, infer, devices, plugin_path, cache],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ggml-npu")

@@ -11,13 +11,33 @@ from ggml_npu import runtime
 from ggml_npu.errors import NpuError
 
 
-class _Display:
-    def __init__(self) -> None:
+class Display:
+    def __init__(self, is_polled: bool) -> None:
+        self._is_polled = is_polled
         self.interrupted = False
         self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
         self._bar: Progress | None = None
+        self._in_phase = False
 
     def update(self, stage: str | None, _seconds: float) -> bool:
+        if not self._in_phase:
+            self._show(stage)
+        return self.interrupted
+
+    @contextlib.contextmanager
+    def phase(self, text: str) -> Iterator[None]:
+        """One line for a part of a job, however many graphs that compiles."""
+        self._show(text)
+        self._in_phase = True
+        runtime.library().npu_set_quiet(True)
+        try:
+            yield
+        finally:
+            runtime.library().npu_set_quiet(False)
+            self._in_phase = False
+            self._show(None)
+
+    def _show(self, stage: str | None) -> None:
         if stage and not self._bar:
             columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
             terminal = self._console.is_terminal
@@ -25,7 +45,7 @@ class _Display:
                 *columns, console=self._console, transient=True, disable=not terminal
             )
             self._bar.add_task(stage, total=None)
-            if terminal and runtime.stats()["dispatches"]:
+            if terminal and runtime.stats()["dispatches"] and not self._is_polled:
                 self._console.line()  # or the bar would erase a line of text
             self._bar.start()
             if not terminal:
@@ -33,22 +53,27 @@ class _Display:
         elif not stage and self._bar:
             self._bar.stop()
             self._bar = None
-        return self.interrupted
+
+    def poll(self) -> None:
+        if self.interrupted:
+            raise KeyboardInterrupt
 
     def interrupt(self, *_: object) -> None:
         # An exception raised here during a compilation would be lost in a ctypes callback.
         self.interrupted = True
-        if not self._bar:
+        if not self._bar and not self._is_polled:
             raise KeyboardInterrupt
 
 
 @contextlib.contextmanager
-def compile_progress() -> Iterator[None]:
-    display = _Display()
+def compile_progress(is_polled: bool = False) -> Iterator[Display]:
+    """A job that ggml keeps calling back `is_polled`: only `poll` raises for a Ctrl-C."""
+    display = Display(is_polled)
     previous = signal.signal(signal.SIGINT, display.interrupt)
     try:
         with runtime.watch_compiler(display.update):
-            yield
+            yield display
+        display.poll()
     except NpuError:
         if display.interrupted:
             raise KeyboardInterrupt from None

@@ -2,22 +2,46 @@ import contextlib
 import time
 from itertools import islice
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
 from ggml_npu import runtime
+from ggml_npu.cli.models import (
+    NumberOption,
+    UserPath,
+    context_option,
+    number_option,
+    offload_options,
+)
 from ggml_npu.cli.options import json_flag, print_json, settings
-from ggml_npu.hosts.llama import Chat
+
+if TYPE_CHECKING:
+    from ggml_npu.hosts.llama import Offload
 
 
 @click.command()
-@click.argument("model", type=click.Path(path_type=Path))
+@click.argument("model", type=UserPath())
 @click.option("-p", "--prompt", required=True, metavar="TEXT", help="What to ask.")
-@click.option("-n", "--tokens", default=128, type=click.IntRange(1), help="Most tokens to write.")
-@click.option("-c", "--context", default=2048, type=click.IntRange(2), help="Most tokens in all.")
+@number_option("-n", "--tokens", default=128, least=1, help="The most tokens to write.")
+@context_option
 @click.option("--raw", is_flag=True, help="Continue the text, without the model's chat template.")
-@click.option("--temperature", default=0.0, type=click.FloatRange(0), help="0 is greedy.")
-@click.option("--seed", type=click.IntRange(0, 2**32 - 2), help="For a temperature above 0.")
+@click.option(
+    "--temperature",
+    cls=NumberOption,
+    default=0.0,
+    type=click.FloatRange(0),
+    metavar="T",
+    help="0, the default, is greedy.",
+)
+@click.option(
+    "--seed",
+    cls=NumberOption,
+    type=click.IntRange(0, 2**32 - 2),
+    metavar="N",
+    help="For a temperature above 0.",
+)
+@offload_options
 @json_flag
 @settings()
 def run(
@@ -28,13 +52,15 @@ def run(
     raw: bool,
     temperature: float,
     seed: int | None,
+    offload: "Offload",
     as_json: bool,
 ) -> None:
     """Generate text from a GGUF model on QNN."""
     from ggml_npu.cli.progress import compile_progress  # slow to import
+    from ggml_npu.hosts.llama import Chat
 
     pieces, marks = [], []
-    with compile_progress(), contextlib.closing(Chat(model.expanduser(), context, seed)) as chat:
+    with compile_progress(), contextlib.closing(Chat(model, context, seed, offload)) as chat:
         for piece in islice(chat.generate(chat.tokenize(prompt, not raw), temperature), tokens):
             pieces.append(piece)
             marks.append(_mark())

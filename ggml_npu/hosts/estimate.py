@@ -4,16 +4,16 @@ import ctypes as c
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from ggml_npu import runtime
 from ggml_npu.errors import NpuError
 from ggml_npu.hosts.llama import Chat
+from ggml_npu.hosts.tensors import F32, Ggml, InitParams, Usage
 from ggml_npu.runtime import Mode
 
-_F32, _F16, _WEIGHTS = 0, 1, 1
+_F16 = 1
 
 
 @dataclass(frozen=True)
@@ -60,28 +60,19 @@ def _cost(work: Callable[[], object]) -> dict[str, int]:
     return {name: n - before[name] for name, n in (runtime.stats() | runtime.estimates()).items()}
 
 
-class _InitParams(c.Structure):
-    _fields_ = (("size", c.c_size_t), ("memory", c.c_void_p), ("no_alloc", c.c_bool))
-
-
 @cache
 def _bytes_per_us(ggml: c.CDLL) -> float:
     """The speed at which the compiler expects a large fp16 matrix-vector product to read."""
-
-    def call(name: str, *arguments: Any) -> Any:
-        words = [c.c_void_p(each) if isinstance(each, int) else each for each in arguments]
-        function = c.CFUNCTYPE(c.c_void_p, *map(type, words))((f"ggml_{name}", ggml))
-        return function(*words) or 0
-
+    call = Ggml(ggml).call
     data = np.random.default_rng(0).standard_normal((8192, 2048), np.float32).astype(np.float16)
-    backend = call("backend_init_by_name", c.c_char_p(runtime.start().name.encode()), 0)
-    contexts = [call("init", _InitParams(1 << 20, None, True)) for _ in range(2)]
+    backend = call("backend_init_by_name", runtime.start().name, 0)
+    contexts = [call("init", InitParams(1 << 20, None, True)) for _ in range(2)]
     weight = call("new_tensor_2d", contexts[0], _F16, *data.shape[::-1])
-    x = call("new_tensor_1d", contexts[1], _F32, data.shape[1])
+    x = call("new_tensor_1d", contexts[1], F32, data.shape[1])
     graph = call("new_graph", contexts[1])
     call("build_forward_expand", graph, call("mul_mat", contexts[1], weight, x))
     buffers = [call("backend_alloc_ctx_tensors", context, backend) for context in contexts]
-    call("backend_buffer_set_usage", buffers[0], _WEIGHTS)
+    call("backend_buffer_set_usage", buffers[0], Usage.WEIGHTS)
     call("backend_tensor_set", weight, data.ctypes.data, 0, data.nbytes)
     with runtime.collect_errors() as errors:
         cost = _cost(lambda: call("backend_graph_compute", backend, graph))

@@ -1,16 +1,19 @@
-"""Loads a GGUF file in llama-cpp-python with every layer on QNN, and generates text."""
+"""Loads a GGUF file in llama-cpp-python with its layers on QNN, and generates text."""
 
 import codecs
 import contextlib
 import ctypes as c
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from ggml_npu import runtime
 from ggml_npu.errors import NpuError
 from ggml_npu.hosts.bindings import load_into
+from ggml_npu.hosts.tensors import Ggml
 
 _LOG_ERROR = 4
 _LogCallback = c.CFUNCTYPE(None, c.c_int, c.c_char_p, c.c_void_p)
@@ -35,7 +38,8 @@ def check_gguf(path: Path) -> None:
         raise NpuError(f"{path} is not a GGUF file. Download the model as GGUF, or convert it.")
 
 
-def _import_llama() -> Any:
+def bindings() -> Any:
+    """llama-cpp-python, with the plugin loaded and its log kept for `reason`."""
     try:
         import llama_cpp
     except ImportError:
@@ -44,10 +48,16 @@ def _import_llama() -> Any:
             'through "ggml-npu exec".'
         ) from None
     llama_cpp.llama_log_set(c.cast(_log, llama_cpp.llama_log_callback), None)
+    load_into(llama_cpp.llama_cpp._lib)
+    _logged_errors.clear()
     return llama_cpp
 
 
-def _llama_reason(fallback: object) -> str:
+def ggml() -> Ggml:
+    return Ggml(bindings().llama_cpp._lib)
+
+
+def reason(fallback: object) -> str:
     return (
         _logged_errors[0].rpartition("error loading model: ")[2]
         if _logged_errors
@@ -55,38 +65,87 @@ def _llama_reason(fallback: object) -> str:
     )
 
 
+def model_name(model: Any, path: Path) -> str:
+    text = c.create_string_buffer(200)
+    bindings().llama_model_meta_val_str(model, b"general.name", text, len(text))
+    return (text.value or os.fsencode(path.name)).decode(errors="replace")
+
+
+def cannot_load(path: Path, fallback: object) -> NpuError:
+    return NpuError(
+        f"llama.cpp cannot load {path}: {reason(fallback)}. If the file is damaged or "
+        "incomplete, download it again."
+    )
+
+
+@dataclass(frozen=True)
+class Offload:
+    """llama.cpp's -ngl, and the patterns of its -ot PATTERN=CPU."""
+
+    layers: int = -1
+    cpu_tensors: tuple[str, ...] = ()
+
+    @cached_property
+    def _overrides(self) -> Any:
+        class Override(c.Structure):
+            _fields_ = (("pattern", c.c_char_p), ("buffer_type", c.c_void_p))
+
+        cpu = ggml().call("backend_cpu_buffer_type")
+        overrides = [Override(os.fsencode(pattern), cpu) for pattern in self.cpu_tensors]
+        return (Override * (len(overrides) + 1))(*overrides)
+
+    def apply(self, model_params: Any) -> Any:
+        model_params.n_gpu_layers = self.layers
+        if self.cpu_tensors:
+            model_params.tensor_buft_overrides = c.addressof(self._overrides)
+        return model_params
+
+
 @contextlib.contextmanager
-def _failures() -> Iterator[None]:
+def _defaulting_to(offload: Offload, api: Any) -> Iterator[None]:
+    """`Llama` has no argument for -ot, but it starts from llama.cpp's defaults."""
+    defaults = api.llama_model_default_params
+    api.llama_model_default_params = lambda: offload.apply(defaults())
+    try:
+        yield
+    finally:
+        api.llama_model_default_params = defaults
+
+
+@contextlib.contextmanager
+def failures() -> Iterator[None]:
     """Turns llama.cpp's bare status into the plugin's message."""
     with runtime.collect_errors() as errors:
         try:
             yield
+        except NpuError:
+            raise
         except RuntimeError as error:
-            raise NpuError(errors[0] if errors else _llama_reason(error)) from None
+            raise NpuError(errors[0] if errors else reason(error)) from None
 
 
 class Chat:
     """A model with room for `context` tokens. Failures are raised as `NpuError`."""
 
-    def __init__(self, path: Path, context: int, seed: int | None = None) -> None:
+    def __init__(
+        self, path: Path, context: int, seed: int | None = None, offload: Offload | None = None
+    ) -> None:
         check_gguf(path)
-        self._llama_cpp = _import_llama()
-        load_into(self._llama_cpp.llama_cpp._lib)
-        _logged_errors.clear()
+        self._llama_cpp = bindings()
+        offload = offload or Offload()
         try:
-            self._model = self._llama_cpp.Llama(
-                os.fspath(path),
-                n_gpu_layers=-1,
-                n_ctx=context,
-                flash_attn=True,
-                seed=self._llama_cpp.LLAMA_DEFAULT_SEED if seed is None else seed,
-                verbose=False,
-            )
+            with _defaulting_to(offload, self._llama_cpp.llama_cpp):
+                self._model = self._llama_cpp.Llama(
+                    os.fspath(path),
+                    n_gpu_layers=offload.layers,
+                    n_ctx=context,
+                    flash_attn=True,
+                    seed=self._llama_cpp.LLAMA_DEFAULT_SEED if seed is None else seed,
+                    verbose=False,
+                )
         except ValueError as error:
-            raise NpuError(
-                f"llama.cpp cannot load {path}: {_llama_reason(error)}. If the file is damaged or "
-                "incomplete, download it again."
-            ) from None
+            raise cannot_load(path, error) from None
+        self.name = model_name(self._model.model, path)
 
     def close(self) -> None:
         self._model.close()
@@ -100,7 +159,7 @@ class Chat:
     def feed(self, position: int, count: int) -> None:
         """Computes `count` arbitrary tokens after the first `position` of the context."""
         self._model.n_tokens = position
-        with _failures():
+        with failures():
             self._model.eval([0] * count)
 
     def tokenize(self, prompt: str, as_chat: bool) -> list[int]:
@@ -128,7 +187,7 @@ class Chat:
             )
         vocabulary = self._llama_cpp.llama_model_get_vocab(model.model)
         decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        with _failures():
+        with failures():
             for token in model.generate(prompt, temp=temperature):
                 if self._llama_cpp.llama_vocab_is_eog(vocabulary, token):
                     return

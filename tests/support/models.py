@@ -23,6 +23,8 @@ class Tiny:
     types: tuple = ("F32",)  # given to the matrices in turn
     seed: int = 0
     window: int = 0  # of the sliding-window layers of a gemma3
+    name: str = ""
+    gains: tuple = ()  # pairs of a weight's name, such as "blk.1.ffn_up", and a factor for it
 
     def write(self, path, expanded=False):
         """With `expanded`, the same weights are stored as F32."""
@@ -36,6 +38,7 @@ class Tiny:
                 continue
             type = next(types)
             scale = 1 if name == "token_embd" else shape[1] ** -0.5
+            scale *= dict(self.gains).get(name, 1)
             stored, exact = quantize(scale * random.standard_normal(shape), type)
             raw_type = None if expanded else gguf.GGMLQuantizationType[type]
             writer.add_tensor(f"{name}.weight", exact if expanded else stored, raw_dtype=raw_type)
@@ -46,6 +49,8 @@ class Tiny:
         return path
 
     def _describe(self, writer):
+        if self.name:
+            writer.add_name(self.name)
         writer.add_context_length(4096)
         writer.add_embedding_length(self.width)
         writer.add_feed_forward_length(self.hidden)

@@ -1,0 +1,125 @@
+import os
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from ggml_npu.cli import models
+from ggml_npu.cli.options import json_flag, settings
+from ggml_npu.pages.document import Document, Section, counted, size
+
+if TYPE_CHECKING:
+    from ggml_npu.diagnosis.explain import Explanation
+    from ggml_npu.hosts.llama import Offload
+    from ggml_npu.pages.plots import Plot
+
+_SPLITS_SHOWN = 8
+
+
+@click.command()
+@click.argument("model", type=models.UserPath())
+@models.number_option(
+    "--tokens", default=1, least=1, most=512, help="Tokens in the step; 1 decodes."
+)
+@models.context_option
+@models.offload_options
+@models.flash_option
+@models.html_option
+@json_flag
+@settings("device", "soc", "weights", "cpu-ops", "qnn-dir", "cache")
+def explain(
+    model: Path,
+    tokens: int,
+    context: int,
+    offload: "Offload",
+    flash: str,
+    html: Path | None,
+    as_json: bool,
+) -> None:
+    """Show what of a GGUF model runs on the NPU, and why.
+
+    Nothing is compiled or executed, so it needs no NPU. The device is htp unless you name another.
+    """
+    from ggml_npu.cli.progress import compile_progress  # slow to import
+    from ggml_npu.diagnosis import explain as diagnosis
+
+    if tokens > context:
+        raise click.UsageError("--context counts the step's own tokens, so it cannot be smaller.")
+    if os.environ.get("GGML_NPU_DEVICE", "").lower() in ("", "auto"):
+        os.environ["GGML_NPU_DEVICE"] = "htp"
+    with compile_progress(is_polled=True) as display:
+        found = diagnosis.explain(model, offload, tokens, context, flash, display.poll)
+
+    def plots() -> list["Plot"]:
+        from ggml_npu.pages.plots import placement
+
+        return [placement(found.survey, found.device.name)]
+
+    models.show(_document(found), _fields(found) if as_json else None, html, plots)
+
+
+def _fields(found: "Explanation") -> dict[str, Any]:
+    return {
+        "model": found.model,
+        "device": found.device.name,
+        "description": found.device.description,
+        "tokens": found.tokens,
+        "context": found.context,
+        "nodes": asdict(found.nodes) | {"share": found.nodes.share},
+        "weight_bytes": asdict(found.weight_bytes) | {"share": found.weight_bytes.share},
+        "split_count": len(found.splits),
+        "splits": list(map(asdict, found.splits)),
+        "refusals": list(map(asdict, found.refusals)),
+        "memory": asdict(found.memory),
+        "fits": found.fits,
+    }
+
+
+def _document(found: "Explanation") -> Document:
+    device, nodes, weights = found.device.name, found.nodes, found.weight_bytes
+    ours = sum(split.device == device for split in found.splits)
+    summary = [
+        ("Nodes", f"{nodes.on_device:,} of {nodes.total:,} on {device} ({nodes.share:.1%})"),
+        ("Weights", f"{size(weights.on_device)} of {size(weights.total)} ({weights.share:.1%})"),
+        ("Splits", f"{len(found.splits):,}, with {ours:,} on {device}"),
+        ("Fits", _fit(found)),
+    ]
+    refusals = []
+    for cause in found.refusals:
+        where = counted(cause.count, "node") if cause.count else "replaced by other ops"
+        refusals += [(cause.op, f"{where}: {cause.reason}"), ("", f"To change: {cause.advice}")]
+    splits = [
+        (
+            split.device,
+            f"{counted(split.nodes, 'node')}: {split.first}"
+            + f" to {split.last}" * (split.nodes > 1),
+        )
+        for split in found.splits[:_SPLITS_SHOWN]
+    ]
+    if (more := len(found.splits) - _SPLITS_SHOWN) > 0:
+        splits.append(("", f"and {more:,} more, which --json lists"))
+    memory = [
+        ("Weights", f"{size(found.memory.compiled_weights)}, once compiled"),
+        ("KV cache", f"{size(found.memory.kv_cache)} for {found.context:,} tokens"),
+        ("Activations", size(found.memory.activations)),
+        ("In all", f"{size(found.memory.in_all)} of RAM, with ggml's own copy of the weights"),
+    ]
+    sections = [
+        Section("", summary),
+        *([Section("Left on the CPU", refusals)] if refusals else []),
+        Section("Splits", splits),
+        Section(f"Memory on {device}, estimated", memory),
+    ]
+    step = f"a step of {counted(found.tokens, 'token')} on {device} ({found.device.description})"
+    return Document(found.model, step, sections)
+
+
+def _fit(found: "Explanation") -> str:
+    memory = found.memory
+    if memory.limit is None:
+        return f"it needs about {size(memory.in_all)} of RAM"
+    amounts = f"about {size(memory.on_device)} of the {size(memory.limit)} that a process can map"
+    if found.fits:
+        return f"yes: {amounts}"
+    return f"no: {amounts}. Lower --context or -ngl, or quantise the model further."

@@ -1,0 +1,256 @@
+import itertools
+import json
+import math
+import shlex
+import sys
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+from click.core import ParameterSource
+
+from ggml_npu import runtime
+from ggml_npu.cli import models
+from ggml_npu.cli.options import json_flag, settings
+from ggml_npu.errors import NpuError
+from ggml_npu.pages.document import Document, Section, counted
+
+if TYPE_CHECKING:
+    from ggml_npu.diagnosis.case import Case
+    from ggml_npu.diagnosis.judge import Range, Verdict
+    from ggml_npu.diagnosis.verify import Report
+    from ggml_npu.hosts.llama import Offload
+    from ggml_npu.pages.plots import Plot
+
+_REPEATED = ("text", "tokens", "context", "flash", "soc", "weights", "max_nodes", "qnn_dir")
+
+
+@click.command()
+@click.argument("model", type=models.UserPath(), required=False)
+@click.option("--text", type=models.UserPath(), metavar="FILE", help="Your own text to compare on.")
+@models.number_option("--tokens", default=64, least=2, most=512, help="The most of it to use.")
+@models.context_option
+@models.offload_options
+@models.flash_option
+@click.option(
+    "--case",
+    type=models.NewFile(),
+    metavar="FILE",
+    help="Where to save a bad node. By default, a new file in this folder.",
+)
+@click.option(
+    "--replay", type=models.UserPath(), metavar="FILE", help="Rerun a saved node, with no model."
+)
+@models.html_option
+@json_flag
+@settings()
+def verify(
+    model: Path | None,
+    text: Path | None,
+    tokens: int,
+    context: int,
+    offload: "Offload",
+    flash: str,
+    case: Path | None,
+    replay: Path | None,
+    html: Path | None,
+    as_json: bool,
+) -> None:
+    """Check a GGUF model's results, and find the bad node.
+
+    Compares the device with ggml's CPU on the same weights expanded to F32. On a failure it names
+    the first node that went wrong, saves it with its inputs, and exits with 1.
+    """
+    from ggml_npu.cli.progress import compile_progress  # slow to import
+    from ggml_npu.diagnosis import verify as diagnosis
+
+    if replay:
+        if model or text or case:
+            raise click.UsageError(
+                "--replay takes no MODEL, --text or --case: the file has it all."
+            )
+        sys.exit(not _replay(replay, html, as_json))
+    if not model:
+        raise click.UsageError("Give a MODEL, or a saved case with --replay.")
+    if tokens > context:
+        raise click.UsageError("--context must hold the --tokens, so it cannot be smaller.")
+    words = _read_text(text) if text else diagnosis.TEXT
+    with compile_progress(is_polled=True) as display:
+        job = diagnosis.Job(model, words, tokens, context, flash, offload, display.poll)
+        report = diagnosis.verify(job, display.phase)
+    saved = _save(report.case, case or _new_name(model)) if report.case else None
+
+    def plots() -> list["Plot"]:
+        from ggml_npu.pages.plots import errors, placement
+
+        where = placement(report.survey, report.device.name, report.first_bad_node)
+        return [errors(report.layers), where]
+
+    again = _same_command(model)
+    fields = _fields(report, saved, again) if as_json else None
+    models.show(_document(report, saved, again), fields, html, plots)
+    sys.exit(not report.passed)
+
+
+def _read_text(path: Path) -> str:
+    try:
+        data = path.read_bytes()
+        decoded = data.decode(json.detect_encoding(data))  # UTF-8, 16 or 32
+    except OSError as error:
+        raise NpuError(f"cannot read {path}: {error.strerror}. Give --text a text file.") from None
+    except UnicodeDecodeError:  # a guess among the older encodings would change letters in silence
+        raise NpuError(f"{path} is not plain text in Unicode. Save it as UTF-8.") from None
+    if not (text := "\n".join(decoded.splitlines()).strip()):
+        raise NpuError(f"{path} is empty. Give --text a few sentences.")
+    return text
+
+
+def _new_name(model: Path) -> Path:
+    names = (Path(f"{model.stem}-case-{number}.npz") for number in itertools.count(1))
+    return next(name for name in names if not name.exists())
+
+
+def _save(case: "Case", path: Path) -> Path | None:
+    try:
+        case.save(path)
+    except OSError as error:
+        click.echo(f"ggml-npu: cannot write {path}: {error.strerror}. Use --case FILE.", err=True)
+        return None
+    return path
+
+
+def _same_command(model: Path) -> str:
+    """This run again, with what shaped its result besides the settings that a cure replaces."""
+    context, words = click.get_current_context(), ["ggml-npu", "verify", str(model)]
+    for option in context.command.params:
+        name = option.name or ""
+        if name in _REPEATED and context.get_parameter_source(name) == ParameterSource.COMMANDLINE:
+            words += [option.opts[-1], str(context.params[name])]
+    return shlex.join([*words, "--device", _device_word()])
+
+
+def _device_word() -> str:
+    return runtime.start().name.removeprefix("QNN-").lower()
+
+
+def _replay(path: Path, html: Path | None, as_json: bool) -> bool:
+    from ggml_npu.cli.progress import compile_progress
+    from ggml_npu.diagnosis.case import Case
+    from ggml_npu.diagnosis.judge import judge
+    from ggml_npu.hosts import llama
+
+    with compile_progress():
+        ggml, device = llama.ggml(), runtime.start()
+        case = Case.load(ggml, path)
+        verdict = judge(ggml, case, case.run(ggml, device.name), device.name)
+    result = ("Result", "passed" if verdict.passed else "FAILED")
+    section = Section("", [result, *_node_rows(verdict, device.name)])
+    document = Document(
+        path.name, f"on {device.name} ({device.description})", [section], verdict.passed
+    )
+    fields = {
+        "device": device.name,
+        "passed": verdict.passed,
+        "dispatches": runtime.stats()["dispatches"],
+        "node": asdict(verdict),
+    }
+    models.show(document, fields if as_json else None, html)
+    return verdict.passed
+
+
+def _fields(report: "Report", saved: Path | None, again: str) -> dict[str, Any]:
+    plain = ("model", "passed", "tokens", "dispatches", "mean_kld", "max_kld", "kld_limit")
+    node, cure = report.first_bad_node, report.cure
+    return {name: getattr(report, name) for name in plain} | {
+        "device": report.device.name,
+        "top_token_agreement": report.top_token_agreement,
+        "nodes": asdict(report.nodes) | {"share": report.nodes.share},
+        "layers": list(map(asdict, report.layers)),
+        "peak": report.peak,
+        "exceeds_fp16": report.exceeds_fp16,
+        "first_bad_node": node and asdict(node),
+        "case": saved and str(saved),
+        "cure": cure and asdict(cure) | {"command": cure.command(again)},
+    }
+
+
+def _document(report: "Report", saved: Path | None, again: str) -> Document:
+    device, nodes = report.device.name, report.nodes
+    kld = f"{_error(report.mean_kld)}; the limit is {report.kld_limit:g}"
+    summary = [
+        ("Result", "passed" if report.passed else "FAILED"),
+        ("Mean KLD", kld),
+        ("Top token", f"the same for {report.top_token_agreement:.1%} of the tokens"),
+        ("Nodes", f"{nodes.on_device:,} of {nodes.total:,} on {device} ({nodes.share:.1%})"),
+    ]
+    if node := report.first_bad_node:
+        overflow = ", by fp16 overflow" * node.overflow
+        summary.insert(1, ("Went wrong", f"first at {node.name} ({node.op}){overflow}"))
+    layers = [
+        (f"Layer {each.layer}", f"{_error(each.error)}, with values up to {each.peak:,.0f}")
+        for each in report.layers
+    ]
+    sections = [Section("", summary), Section("Normalised squared error", layers)]
+    if node:
+        replay = ["ggml-npu", "verify", "--replay", str(saved), "--device", _device_word()]
+        commands = [("To rerun it alone", shlex.join(replay))] if saved else []
+        sections.append(Section("First bad node", _node_rows(node, device), commands))
+    elif not report.passed:
+        sections.append(_not_reproduced(again))
+    if report.cure:
+        sections.append(_cure(report, again))
+    what = f"{counted(report.tokens, 'token')} on {device} ({report.device.description})"
+    return Document(report.model, what, sections, report.passed)
+
+
+def _node_rows(node: "Verdict", device: str) -> list[tuple[str, str]]:
+    layer = "" if node.layer is None else f", in layer {node.layer}"
+    rows = [
+        ("Node", f"{node.name}{layer}"),
+        ("Op", f"{node.op}, of shape {node.shape}"),
+        ("Error", f"{_error(node.error)}; the limit is {node.limit:g}"),
+        ("Inputs", _range(node.inputs)),
+        ("ggml's CPU", _range(node.expected)),
+        (device, _range(node.actual)),
+    ]
+    return rows + [("Cause", "fp16 overflow: the NPU holds nothing beyond 65,504")] * node.overflow
+
+
+def _not_reproduced(again: str) -> Section:
+    rows = [
+        ("Finding", "Run one at a time, every node is within its limit."),
+        ("", "So either the fused graph is at fault, or small errors add up."),
+    ]
+    commands = [
+        ("If this passes, it is the fused graph; please report it", f"{again} --max-nodes 1")
+    ]
+    return Section("No single node is wrong", rows, commands)
+
+
+def _cure(report: "Report", again: str) -> Section:
+    assert report.cure
+    node = report.first_bad_node
+    if node and not node.overflow:
+        heading, why = (
+            "Workaround",
+            f"Leave {node.op} on the CPU, and please report the saved node.",
+        )
+    else:
+        heading = "Cure" if node else "Warning"
+        peak = max(report.peak, node.inputs.peak if node else 0)
+        why = f"Values reach {peak:,.0f}, which the NPU's fp16 cannot hold. Keep them on the CPU."
+    commands = [
+        ("To check it", report.cure.command(again)),
+        ("To use it", report.cure.command("ggml-npu exec -- llama-cli") + " ..."),
+    ]
+    return Section(heading, [("Advice", why)], commands)
+
+
+def _range(values: "Range") -> str:
+    others = f", and {values.not_finite:,} not finite" if values.not_finite else ""
+    return f"{values.least:,.6g} to {values.most:,.6g}{others}"
+
+
+def _error(value: float) -> str:
+    return f"{value:.2g}" if math.isfinite(value) else "not finite"

@@ -1,0 +1,1 @@
+"""What `explain` and `verify` find out."""

@@ -1,0 +1,178 @@
+"""What of a model runs on the device, why the rest does not, and how much memory it takes."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggml_npu import runtime
+from ggml_npu.diagnosis.survey import Node, Refusal, Survey, Surveyor, Weight
+from ggml_npu.hosts.llama import Offload
+from ggml_npu.hosts.session import Session
+from ggml_npu.ir import Type
+from ggml_npu.lower.packing import PACKINGS
+from ggml_npu.qnn.target import Target
+
+# What one process can map into the NPU's 32-bit address space, as reported from devices.
+NPU_LIMIT = 3_500_000_000
+_SCALE_BYTES = 2  # for each group of a packed weight
+
+_LOOKUP = "llama.cpp looks tokens up on the CPU"
+_PLACED = "-ngl or -ot keeps its weights or its layer on the CPU"
+_NEIGHBOURS = "it could be offloaded, but ggml keeps it with its neighbours on the CPU"
+# By a phrase of the reason. The first that matches counts.
+_ADVICE = {
+    _LOOKUP: "Nothing: it reads one row for each token.",
+    _PLACED: "Raise -ngl, or narrow -ot.",
+    _NEIGHBOURS: "Offload those, and it follows.",
+    "GGML_NPU_CPU_OPS": "Take it out of GGML_NPU_CPU_OPS, unless it is there to avoid overflow.",
+    " weights": "Quantise the model to another type, such as Q4_0 or Q8_0, with llama-quantize.",
+    "4 GB": "Use a smaller context, batch or quantisation type.",
+    "range of BF16": "Nothing: the model declares that fp16 would overflow here.",
+    "not written": "Ask for it in a report, or add a lowering as docs/python.md shows.",
+    "": "No setting offloads it. A newer QNN or another SoC may.",
+}
+
+
+@dataclass(frozen=True)
+class Share:
+    on_device: int
+    total: int
+
+    @property
+    def share(self) -> float:
+        return self.on_device / self.total if self.total else 0.0
+
+
+@dataclass(frozen=True)
+class Split:
+    device: str
+    nodes: int
+    first: str
+    last: str
+
+
+@dataclass(frozen=True)
+class Cause:
+    op: str
+    count: int  # 0 if llama.cpp builds other ops in its place
+    reason: str
+    advice: str
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Estimates, in bytes."""
+
+    compiled_weights: int
+    kv_cache: int  # the part of it on the device
+    activations: int
+    on_device: int  # the sum of those
+    in_all: int  # with ggml's own copy of the weights, and the caches on the CPU
+    limit: int | None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    model: str
+    device: runtime.Device
+    tokens: int
+    context: int
+    nodes: Share
+    weight_bytes: Share
+    splits: list[Split]
+    refusals: list[Cause]
+    memory: Memory
+    fits: bool | None  # None if the device is no NPU
+    survey: Survey
+
+
+def explain(
+    path: Path, offload: Offload, tokens: int, context: int, flash: str, poll: Callable[[], None]
+) -> Explanation:
+    surveyor = Surveyor()
+    with surveyor.listening(), Session(path, offload, context, flash, poll) as session:
+        survey, name = surveyor.survey(session, tokens), session.name
+    device, nodes = runtime.start(), survey.nodes
+    offloaded = [node for node in nodes if node.on_device]
+    memory = _memory(survey, offloaded, device.name)
+    return Explanation(
+        model=name,
+        device=device,
+        tokens=tokens,
+        context=context,
+        nodes=Share(len(offloaded), len(nodes)),
+        weight_bytes=Share(_file_size(offloaded), _file_size(nodes)),
+        splits=[
+            Split(
+                device.name if some[0].on_device else "CPU", len(some), some[0].name, some[-1].name
+            )
+            for some in survey.splits
+        ],
+        refusals=_causes(nodes, list(surveyor.refusals), offload),
+        memory=memory,
+        fits=None if memory.limit is None else memory.on_device <= memory.limit,
+        survey=survey,
+    )
+
+
+def _weights(nodes: Iterable[Node]) -> set[Weight]:
+    return {weight for node in nodes for weight in node.weights}
+
+
+def _file_size(nodes: Iterable[Node]) -> int:
+    """A tied embedding counts once, though llama.cpp loads it twice."""
+    return sum({weight.name: weight.size for weight in _weights(nodes)}.values())
+
+
+def _causes(nodes: Sequence[Node], refusals: Sequence[Refusal], offload: Offload) -> list[Cause]:
+    # As it loads a weight, llama.cpp tries it in a made-up node. A refusal keeps it on the CPU.
+    by_name = {name: refusal.reason for refusal in refusals for name in refusal.names}
+
+    def reason(node: Node) -> str:
+        if node.op == "GET_ROWS" and node.weights and node.layer is None:
+            return _LOOKUP
+        if node.refusal:
+            return node.refusal
+        for weight in node.weights:
+            if weight.name in by_name:
+                return by_name[weight.name]
+        is_placed = offload != Offload() and (node.weights or node.states)
+        return _PLACED if is_placed else _NEIGHBOURS
+
+    counts = Counter((node.op, reason(node)) for node in nodes if not node.on_device)
+    ops, reasons = {node.op for node in nodes}, {reason for _, reason in counts}
+    for refusal in refusals:
+        if refusal.op not in ops and refusal.reason not in reasons:
+            counts[refusal.op, refusal.reason] = 0
+    return [
+        Cause(op, count, why, next(advice for phrase, advice in _ADVICE.items() if phrase in why))
+        for (op, why), count in counts.most_common()
+    ]
+
+
+def _memory(survey: Survey, offloaded: Sequence[Node], device: str) -> Memory:
+    target = Target.of(device, packed=os.environ.get("GGML_NPU_WEIGHTS", "").lower() != "f16")
+
+    def compiled_size(weight: Weight) -> int:
+        if target.packs_weights and (packing := PACKINGS.get(Type(weight.type))):
+            return (
+                weight.elements * packing.bits // 8
+                + weight.elements // packing.group * _SCALE_BYTES
+            )
+        return weight.elements * target.compute_type.itemsize
+
+    def cache_size(nodes: Iterable[Node]) -> int:
+        return sum({at: size for node in nodes for at, size in node.states.items()}.values())
+
+    compiled, cache = sum(map(compiled_size, _weights(offloaded))), cache_size(offloaded)
+    stored = sum(weight.size for weight in _weights(survey.nodes))
+    return Memory(
+        compiled_weights=compiled,
+        kv_cache=cache,
+        activations=survey.scratch,
+        on_device=compiled + cache + survey.scratch,
+        in_all=compiled + stored + cache_size(survey.nodes) + survey.scratch,
+        limit=NPU_LIMIT if target.is_htp else None,
+    )
