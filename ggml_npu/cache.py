@@ -1,4 +1,4 @@
-"""Lists, bounds and clears the cache folder. native/cache.c reads and writes its files."""
+"""Lists, bounds and clears the cache folder. native/entry.c reads and writes its files."""
 
 import contextlib
 import re
@@ -7,8 +7,11 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-_HEADER = struct.Struct("<8sII16s16s80s")
-_OURS = re.compile(r"[0-9a-f]{32}\.(graph|step|ops)(\.\w{6}\.partial)?")
+from ggml_npu.errors import NpuError
+
+BUNDLE_LABEL = "ggml-npu.bundle"
+_HEADER = struct.Struct("<8sII16s16s16s128s")
+_OURS = re.compile(r"[0-9a-f]{32}\.(graph|step|ops|lock|request)(\.\w{6}\.partial)?")
 _ABANDONED_AFTER_SECONDS = 3600
 
 
@@ -42,7 +45,13 @@ def entries(folder: Path) -> list[Entry]:
     return sorted(found, key=lambda entry: entry.last_used)
 
 
+def is_bundle(folder: Path) -> bool:
+    return (folder / BUNDLE_LABEL).exists()
+
+
 def clear(folder: Path) -> list[Entry]:
+    if is_bundle(folder):
+        raise NpuError(f"{folder} is a bundle, not a cache. To be rid of it, delete the folder.")
     removed = entries(folder)
     for entry in removed:
         entry.path.unlink(missing_ok=True)
@@ -55,7 +64,8 @@ def trim(folder: Path, most_bytes: int) -> None:
     total = sum(entry.size for entry in present)
     for entry in present:
         abandoned = time.time() - entry.last_used > _ABANDONED_AFTER_SECONDS
-        if abandoned if entry.path.suffix == ".partial" else total > most_bytes:
+        too_much = total > most_bytes and entry.path.suffix != ".lock" and not is_bundle(folder)
+        if abandoned if entry.path.suffix == ".partial" else too_much:
             entry.path.unlink(missing_ok=True)
             total -= entry.size
 

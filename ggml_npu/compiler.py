@@ -1,14 +1,15 @@
 """Turns a snapshot into a QNN context binary and its manifest."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import product
 
 from ggml_npu import wire
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.ir import Node, Tensor
 from ggml_npu.lower import LOWERINGS, MOVES, lower
 from ggml_npu.lower.cached import cache_orders, lower_attention
-from ggml_npu.passes import constants, exact
+from ggml_npu.passes import constants, exact, shards
 from ggml_npu.passes.attention import NoStep, find_attention
 from ggml_npu.passes.dataflow import Cut, Dataflow
 from ggml_npu.passes.step import find_step, instantiate
@@ -70,6 +71,8 @@ class Compiler:
     ) -> list[bytes | memoryview]:
         """The parts of a result, in order. `note` gets lines for the host's log."""
         target, g, programs = self._backend.target, None, []
+        if cut := shards.find_cut(_nodes(snapshot), target, scope is not None):
+            return [wire.write_cut(cut)]
         for bucket, tensors in _variants(snapshot, scope):
             g = Dataflow(target, sibling=g)
             if cut := self._lower(g, _nodes(tensors), is_step=scope is not None):
@@ -82,18 +85,31 @@ class Compiler:
 
         what = f"{len(_nodes(snapshot))} ops for {target.name}"
         if scope:
-            what += f", for contexts up to {max(scope.windows)}"
+            what += f", for contexts up to {max(programs[-1].bucket.windows)}"
         progress(f"compiling {what}")
         if cost := constants.expansion_cost(g.baked, target):
             note(cost)
+
+        def starting(index: int) -> None:
+            if scope and scope.is_whole:
+                bucket = programs[index].bucket
+                shape = f"{bucket.tokens} tokens, {max(bucket.windows)} cells"
+                note(f"graph {index + 1} of {len(programs)}: {shape}")
+
         try:
             graphs = {f"g{index}": program.graph for index, program in enumerate(programs)}
-            compiled = self._backend.compile_together(graphs, bool(scope and scope.for_hardware))
+            compiled = self._backend.compile_together(
+                graphs, bool(scope and scope.for_hardware), starting
+            )
         except NpuError as error:
             raise NpuError(
                 f"cannot compile {what}: {error}. Try a smaller context or batch, or leave an op "
                 "on the CPU with GGML_NPU_CPU_OPS."
             ) from None
+        if (size := compiled.binary.size) > target.context_mb << 20:
+            if cut := shards.find_cut(_nodes(snapshot), target, scope is not None, size):
+                return [wire.write_cut(cut)]
+            note(f"{size / 2**20:,.1f} MB exceed GGML_NPU_CONTEXT_MB, but cannot be cut further")
         return [wire.write_manifest(programs, compiled), compiled.binary.data]
 
     def _lower(self, g: Dataflow, nodes: Sequence[Node], is_step: bool) -> int:
@@ -122,12 +138,23 @@ def _variants(
     if not scope:
         yield wire.Bucket(), snapshot
         return
-    for tokens, least in _CHUNKS[scope.many_outputs]:
-        values = {TOKENS: tokens, STREAMS: 1, FIRST_STREAM: 0}
-        values[OUTPUTS] = tokens if scope.many_outputs else 1
-        values |= zip(CELLS, scope.windows, strict=True)
-        bucket = wire.Bucket(tokens, least, scope.many_outputs, scope.windows)
-        yield bucket, instantiate(snapshot, scope.step, values)
+    for windows, many_outputs in _kinds(scope):
+        for tokens, least in _CHUNKS[many_outputs]:
+            values = {TOKENS: tokens, STREAMS: 1, FIRST_STREAM: 0}
+            values[OUTPUTS] = tokens if many_outputs else 1
+            values |= zip(CELLS, windows, strict=True)
+            bucket = wire.Bucket(tokens, least, many_outputs, windows)
+            yield bucket, instantiate(snapshot, scope.step, values)
+
+
+def _kinds(scope: wire.Scope) -> Iterable[tuple[tuple[int, ...], bool]]:
+    """The windows of each set of graphs, and whether it has many outputs."""
+    if not scope.is_whole:
+        return [(scope.windows, scope.many_outputs)]
+    ladders = [group.windows for group in scope.step.groups]
+    unused = (0,) * (len(CELLS) - len(ladders))
+    rungs = dict.fromkeys((*rung, *unused) for rung in zip(*ladders, strict=True))
+    return product(rungs, (False, True) if scope.step.output_ids >= 0 else (False,))
 
 
 def _nodes(snapshot: Sequence[Tensor]) -> list[Node]:

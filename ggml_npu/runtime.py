@@ -22,6 +22,7 @@ _COUNTERS = (
 _ESTIMATES = (
     *("estimated_us", "cycles", "bytes_read", "bytes_spilled", "bytes_written", "uncosted_ops"),
 )
+_CHECKS = ("npu_describe_chip", "npu_check_entry", "npu_open_bundle", "npu_add_request")
 _Progress = c.CFUNCTYPE(c.c_bool, c.c_char_p, c.c_double)
 _ErrorHandler = c.CFUNCTYPE(None, c.c_char_p)
 _OnRefusal = c.CFUNCTYPE(None, c.c_void_p, c.c_char_p)
@@ -38,6 +39,18 @@ class Mode(IntEnum):
 class Device:
     name: str
     description: str
+
+
+@dataclass(frozen=True)
+class Chip:
+    """What was found of an NPU. `failure` says why QNN-HTP cannot start, if it cannot."""
+
+    soc: int
+    vtcm_mb: int
+    architecture: int  # 0 if no NPU was detected
+    has_fastrpc: bool
+    has_skeleton: bool
+    failure: str
 
 
 def native_file(name: str) -> Path:
@@ -58,7 +71,7 @@ def plugin_path() -> Path:
 @cache
 def library() -> c.CDLL:
     loaded = c.CDLL(str(plugin_path()))
-    for name in ("npu_configure", "npu_cache_folder", "npu_start"):
+    for name in ("npu_configure", "npu_cache_folder", "npu_start", *_CHECKS):
         getattr(loaded, name).restype = c.c_char_p
     return loaded
 
@@ -93,6 +106,21 @@ def start(device: str | None = None) -> Device:
     name, description = c.c_char_p(), c.c_char_p()
     check(library().npu_start(device and device.encode(), c.byref(name), c.byref(description)))
     return Device(os.fsdecode(name.value or b""), os.fsdecode(description.value or b""))
+
+
+def chip() -> Chip:
+    configure()
+    words = (c.c_uint64 * 5)()
+    failure = os.fsdecode(library().npu_describe_chip(words) or b"")
+    return Chip(words[0], words[1], words[2], bool(words[3]), bool(words[4]), failure)
+
+
+def open_bundle() -> str:
+    """What the bundle in the cache folder holds. Raises `NpuError` unless it suits the device."""
+    configure()
+    forms = c.c_char_p()
+    check(library().npu_open_bundle(c.byref(forms)))
+    return os.fsdecode(forms.value or b"")
 
 
 def stats() -> dict[str, int]:

@@ -15,15 +15,15 @@ from ggml_npu.qnn.estimate import Estimate
 from ggml_npu.qnn.graph import Array, Graph, Shape, Value
 from ggml_npu.wire_step import Step
 
-VERSION = 1
+VERSION = 2
 FRAME = struct.Struct("<IIQ")  # kind, tensor count, size
 TENSOR = struct.Struct("<24sIIi10i64s4xq4q4q")
 PORT = struct.Struct("<4I8IIiiIII4q4q5q")
-MANIFEST = struct.Struct("<IIQ")
+MANIFEST = struct.Struct("<IIQQ")
 ROTATION = np.dtype(
     [("frequency", "<f4"), ("magnitude", "<f4"), ("section", "<i4"), ("factor", "<i4")]
 )
-SCOPE = struct.Struct("<5I")
+SCOPE = struct.Struct("<6I")
 GRAPH = struct.Struct("<7I4x6Q")
 _CONSTANT, _KEPT, _PERSISTENT = 1, 2, 4
 _BINARY_ALIGNMENT = 64
@@ -73,6 +73,7 @@ class Scope:
     many_outputs: bool  # more than one token of a chunk may be an output
     windows: tuple[int, ...]  # the cells that each group of caches shows
     for_hardware: bool  # the simulator cannot load graphs that share their weights
+    is_whole: bool = False  # every window, with few outputs and with many
 
 
 @dataclass(frozen=True)
@@ -98,13 +99,15 @@ class Program:
 def read_request(body: Array, count: int) -> tuple[list[Tensor], Scope | None]:
     """Parses a request to compile. With no scope, the snapshot is compiled as it is."""
     start = count * TENSOR.size
-    step_size, many_outputs, *windows, for_hardware = SCOPE.unpack_from(body[start:].data)
+    step_size, many_outputs, *windows, for_hardware, whole = SCOPE.unpack_from(body[start:].data)
     end = start + SCOPE.size + step_size
     snapshot = read_snapshot(body, count, body[end:])
     if not step_size:
         return snapshot, None
     step = Step.read(body[end - step_size : end].tobytes())
-    return snapshot, Scope(step, bool(many_outputs), tuple(windows), bool(for_hardware))
+    return snapshot, Scope(
+        step, bool(many_outputs), tuple(windows), bool(for_hardware), bool(whole)
+    )
 
 
 def read_snapshot(body: Array, count: int, constants: Array | None = None) -> list[Tensor]:
@@ -140,12 +143,13 @@ def read_snapshot(body: Array, count: int, constants: Array | None = None) -> li
 
 def write_cut(nodes: int) -> bytes:
     """The result that asks for the first `nodes` nodes as a graph of their own."""
-    return MANIFEST.pack(nodes, 0, 0)
+    return MANIFEST.pack(nodes, 0, 0, 0)
 
 
 def write_manifest(programs: Sequence[Program], compiled: Compiled | None) -> bytes:
     """All of a result that comes before its context binary."""
-    parts = [MANIFEST.pack(0, len(programs), compiled.binary.size if compiled else 0)]
+    sizes = (compiled.binary.size, compiled.spill_size) if compiled else (0, 0)
+    parts = [MANIFEST.pack(0, len(programs), *sizes)]
     if compiled:
         for program, estimate in zip(programs, compiled.estimates, strict=True):
             parts.append(_write_program(program, compiled.tensor_ids, estimate))

@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
@@ -39,9 +40,10 @@ class Worker:
         device, library, soc, weights, cpu_ops = self._arguments[1:6]
         load_lowerings()
         ops = parse_cpu_ops(cpu_ops)
-        return Compiler(
-            Backend(Path(library), Target.of(device, int(soc), weights == "packed")), ops
-        )
+        vtcm_mb, context_mb = map(int, self._arguments[8:10])
+        target = Target.of(device, int(soc), weights == "packed")
+        target = replace(target, vtcm_mb=vtcm_mb, context_mb=context_mb)
+        return Compiler(Backend(Path(library), target), ops)
 
     def serve(self) -> None:
         while True:
@@ -76,9 +78,10 @@ class Worker:
 
     def _make_room(self, size: int) -> None:
         folder, megabytes = self._arguments[6:8]
-        if folder:
+        room = (int(megabytes) << 20) - size
+        if folder and room >= 0:  # the plugin does not store what cannot fit
             with contextlib.suppress(OSError):  # the plugin warns when it cannot write there
-                cache.trim(Path(folder), (int(megabytes) << 20) - size)
+                cache.trim(Path(folder), room)
 
     def _receive(self, size: int) -> Array:
         data = np.empty(size, np.uint8)

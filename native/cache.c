@@ -1,65 +1,63 @@
 #include "cache.h"
 
-#include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
+#include "bundle.h"
 #include "platform.h"
 
-enum { CACHE_VERSION = 1 };
-static const char MAGIC[8] = {'g', 'g', 'm', 'l', '-', 'n', 'p', 'u'};
-
-// ggml_npu/cache.py reads this too.
-typedef struct {
-    char magic[8];
-    uint32_t version, reserved;
-    npu_digest checksum; // of the content, seeded with the key
-    char device[16], description[80];
-} entry_header;
-
-static bool path_of(npu_digest key, const char *suffix, char path[NPU_PATH_MAX]) {
-    return settings.cache[0] && npu_format(path, NPU_PATH_MAX, "%s/%016" PRIx64 "%016" PRIx64 ".%s",
-                                           settings.cache, key.high, key.low, suffix);
+static bool path_of(npu_digest key, const char *kind, char path[NPU_PATH_MAX]) {
+    return entry_path(settings.cache, key, kind, path);
 }
 
-static npu_status prepare(npu_digest key, const char *suffix, char path[NPU_PATH_MAX]) {
-    return path_of(key, suffix, path) ? os_make_folders(settings.cache) : "no usable path";
+static npu_status prepare(npu_digest key, const char *kind, char path[NPU_PATH_MAX]) {
+    return path_of(key, kind, path) ? os_make_folders(settings.cache) : "no usable path";
 }
 
 // Compiled graphs
 
-bool cache_open(npu_digest key, const char *kind, cache_entry *entry) {
-    char path[NPU_PATH_MAX];
-    entry_header header;
-    if (!path_of(key, kind, path) || !os_map_file(path, &entry->file)) return false;
-    if (entry->file.size >= sizeof header) {
-        memcpy(&header, entry->file.data, sizeof header);
-        entry->content = (npu_bytes){(const char *)entry->file.data + sizeof header,
-                                     entry->file.size - sizeof header};
-        if (!memcmp(header.magic, MAGIC, sizeof MAGIC) && header.version == CACHE_VERSION &&
-            npu_same(header.checksum, npu_hash(key, entry->content.data, entry->content.size)))
-            return true;
-    }
-    npu_note("%s is damaged or of another format. Compiling it again.", path);
-    cache_close(entry);
-    return false;
+static char rejection[1024];
+static bool has_rejection;
+
+void cache_reject(npu_status why) {
+    has_rejection = bundle.role == BUNDLE_READING;
+    if (has_rejection) NPU_FORMAT(rejection, "%s", why);
+    else npu_note("%s. Compiling it again.", why);
 }
 
-void cache_close(cache_entry *entry) { os_free((void *)entry->file.data, entry->file.size); }
+const char *cache_take_rejection(void) {
+    const char *taken = has_rejection ? rejection : NULL;
+    has_rejection = false;
+    return taken;
+}
 
-void cache_store(const npu_device *device, npu_digest key, const char *kind, npu_bytes content) {
+bool cache_open(npu_digest key, const char *kind, cache_entry *entry) {
+    char path[NPU_PATH_MAX];
+    *entry = (cache_entry){0};
+    if (!path_of(key, kind, path)) return false;
+    npu_status status = entry_open(path, &key, entry);
+    if (status && entry->exists) cache_reject(status);
+    return !status;
+}
+
+npu_status cache_store(const npu_device *device, npu_digest key, const char *kind, npu_bytes content) {
     static bool warned;
     char path[NPU_PATH_MAX];
-    entry_header header = {.version = CACHE_VERSION, .checksum = npu_hash(key, content.data, content.size)};
-    memcpy(header.magic, MAGIC, sizeof MAGIC);
-    NPU_FORMAT(header.device, "%s", device->name);
-    NPU_FORMAT(header.description, "%s", device->description);
-    npu_status status = prepare(key, kind, path);
-    if (!status) status = os_replace_file(path, (npu_bytes[]){{&header, sizeof header}, content}, 2);
+    bool fits = bundle.role || content.size <= settings.cache_mb << 20;
+    npu_status status = fits ? prepare(key, kind, path) : "a graph is larger than GGML_NPU_CACHE_MB";
+    if (!status) status = entry_write(device, path, key, content);
+    if (status && bundle.role)
+        return npu_fail("cannot write to %s: %s. Make room, or choose another folder.", settings.cache, status);
     if (status && !warned)
         npu_note("warning: cannot write to the cache %s (%s), so graphs will be compiled again next "
-                 "time. Set GGML_NPU_CACHE to a folder that you can write.", settings.cache, status);
+                 "time. Make room there, or set GGML_NPU_CACHE to another folder.", settings.cache, status);
     warned |= status != NPU_OK;
+    return NPU_OK;
+}
+
+bool cache_claim(npu_digest key, int *lock) {
+    char path[NPU_PATH_MAX];
+    *lock = -1;
+    return bundle.role || prepare((npu_digest){0}, "lock", path) || os_lock_slot(path, key.low, lock);
 }
 
 // Answers. A record is a digest of the question and its answer together, so a damaged record
@@ -112,20 +110,24 @@ static void load_answers(npu_digest identity) {
     for (size_t i = 0; i < file.size / sizeof *records; i++) remember(records[i]);
     // A torn record would shift all that are appended after it.
     size_t torn = file.size % sizeof *records;
-    if (torn) os_replace_file(path, &(npu_bytes){file.data, file.size - torn}, 1);
+    if (torn && bundle.role != BUNDLE_READING) os_replace_file(path, &(npu_bytes){file.data, file.size - torn}, 1);
     os_free((void *)file.data, file.size);
 }
 
-bool answers_find(npu_digest identity, npu_digest key, bool *answer) {
+bool answers_include(npu_digest identity, npu_digest key, bool answer) {
     if (!answers.loaded) load_answers(identity);
-    if (!answers.capacity) return false;
-    *answer = slot_for(record_of(key, true))->high != 0;
-    return *answer || slot_for(record_of(key, false))->high;
+    return answers.capacity && slot_for(record_of(key, answer))->high;
+}
+
+bool answers_find(npu_digest identity, npu_digest key, bool *answer) {
+    *answer = answers_include(identity, key, true);
+    return *answer || answers_include(identity, key, false);
 }
 
 void answers_add(npu_digest identity, npu_digest key, bool answer) {
     char path[NPU_PATH_MAX];
     npu_digest record = record_of(key, answer);
+    if (answers_include(identity, key, answer)) return;
     remember(record);
     // The warning is left to cache_store: some hosts hide stderr while a model loads.
     if (!prepare(identity, "ops", path)) os_append_file(path, (npu_bytes){&record, sizeof record});

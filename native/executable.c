@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "handles.h"
 #include "trace.h"
 
 npu_mode executable_mode;
@@ -22,30 +23,30 @@ static const void *take(npu_bytes *bytes, size_t size) {
     return front;
 }
 
-static npu_status read_program(const npu_device *device, npu_bytes *rest, npu_program *program) {
+static npu_status read_program(npu_executable *owner, npu_bytes *rest, npu_program *program) {
+    program->owner = owner;
     const void *header = take(rest, sizeof program->wire);
     if (header) memcpy(&program->wire, header, sizeof program->wire);
     const void *ports = take(rest, program->wire.port_count * sizeof(wire_port));
     npu_bytes table = {take(rest, program->wire.table_size), program->wire.table_size};
     if (!header || !ports || !table.data || !program->wire.port_count) return npu_fail("it is cut short");
-    return readwrite_open(&program->ports, device, ports, program->wire.port_count, table);
+    return readwrite_open(&program->ports, owner->device, ports, program->wire.port_count, table);
 }
 
-static npu_status load_context(npu_executable *executable, const void *binary) {
+static npu_status load_context(npu_executable *executable, const void *binary, uint64_t spill_size) {
     const npu_device *device = executable->device;
     void *profile = trace_profile(device);
     uint64_t start = trace_now();
-    qnn_error error = device->api->context_from_binary(device->backend, device->handle, NULL, binary,
-                                                       executable->size, &executable->context, profile);
+    npu_status status = context_open(device, (npu_bytes){binary, executable->size}, spill_size, profile,
+                                     &executable->context);
     trace_profiled("load", start, device, profile);
-    if (error) executable->context = NULL;
-    NPU_TRY(qnn_check(error, "load it"));
+    if (status) return status;
     for (size_t i = 0; i < executable->count; i++) {
         npu_program *program = &executable->programs[i];
         char name[24];
         NPU_FORMAT(name, "g%zu", i);
-        program->ports.context = executable->context;
-        error = device->api->graph_retrieve(executable->context, name, &program->handle);
+        program->ports.context = executable->context.handle;
+        qnn_error error = device->api->graph_retrieve(executable->context.handle, name, &program->handle);
         NPU_TRY(qnn_check(error, "find its graph"));
     }
     return NPU_OK;
@@ -66,8 +67,8 @@ static npu_status load(npu_bytes rest, npu_executable *executable) {
     if (!(executable->programs = calloc(manifest.graph_count, sizeof(npu_program))))
         return npu_out_of_memory(manifest.graph_count * sizeof(npu_program));
     while (executable->count < manifest.graph_count)
-        NPU_TRY(read_program(executable->device, &rest, &executable->programs[executable->count++]));
-    return executable_mode == NPU_RUN ? load_context(executable, binary) : NPU_OK;
+        NPU_TRY(read_program(executable, &rest, &executable->programs[executable->count++]));
+    return executable_mode == NPU_RUN ? load_context(executable, binary, manifest.spill_size) : NPU_OK;
 }
 
 npu_status executable_load(const npu_device *device, npu_bytes compiled, npu_executable **loaded) {
@@ -82,7 +83,7 @@ npu_status executable_load(const npu_device *device, npu_bytes compiled, npu_exe
 
 void executable_free(npu_executable *executable) {
     for (size_t i = 0; i < executable->count; i++) readwrite_close(&executable->programs[i].ports);
-    if (executable->context) executable->device->api->context_free(executable->context, NULL);
+    context_close(executable->device, &executable->context);
     free(executable->programs);
     free(executable);
 }
@@ -109,8 +110,17 @@ static void count_dispatch(const npu_estimate *estimate) {
     estimated.uncosted_ops += estimate->uncosted_ops;
 }
 
+// QNN takes one mem handle for each address in a context, and each window sees a cache at another size.
+static void follow_window(const npu_program *program) {
+    npu_executable *owner = program->owner;
+    if (!program->handle || !memcmp(owner->windows, program->wire.windows, sizeof owner->windows)) return;
+    handles_forget(owner->context.handle, NULL);
+    memcpy(owner->windows, program->wire.windows, sizeof owner->windows);
+}
+
 npu_status program_run(npu_program *program, const npu_span *spans, size_t count) {
     uint64_t start = trace_now();
+    follow_window(program);
     NPU_TRY(readwrite_bind(&program->ports, spans, count));
     trace_span("bind", start);
     if (program->handle) NPU_TRY(execute(program));

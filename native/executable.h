@@ -1,18 +1,21 @@
 // A compiled context, loaded into QNN, whose graphs are ready to run on spans.
 #pragma once
 
+#include "context.h"
 #include "readwrite.h"
 
 typedef struct {
     wire_graph wire;
     void *handle; // NULL if it was loaded only to be estimated
     npu_ports ports;
+    struct npu_executable *owner;
 } npu_program;
 
-typedef struct {
+typedef struct npu_executable {
     const npu_device *device;
     uint32_t cut; // see wire_manifest
-    void *context;
+    npu_context context;
+    uint32_t windows[STEP_GROUPS]; // of the graph that ran last
     npu_program *programs;
     size_t count;
     size_t size; // of its context binary

@@ -67,6 +67,25 @@ NPU_API void npu_set_error_handler(void (*handler)(const char *message));
 NPU_API void npu_watch(void (*on_refusal)(const void *node, const char *reason),
                        void (*on_split)(const void *nodes, int count));
 
+// Bundles and checks.
+
+typedef struct {
+    const void *data;
+    size_t size;
+} npu_weight;
+
+typedef struct {
+    uint64_t soc, vtcm_mb, architecture, has_fastrpc, has_skeleton;
+} npu_chip;
+
+// Starts QNN-HTP, and fills in what it found even if that fails.
+NPU_API npu_status npu_describe_chip(npu_chip *chip);
+NPU_API npu_status npu_check_entry(const char *path);
+// Fails if the cache folder is a bundle that does not suit the device. `forms` says what it holds.
+NPU_API npu_status npu_open_bundle(const char **forms);
+// Compiles a request that a miss saved, into the open bundle. It finds its constants among `weights`.
+NPU_API npu_status npu_add_request(const char *path, const npu_weight *weights, size_t count);
+
 // The Python library. Call npu_configure first. A `kind` is "htp", "cpu" or "gpu".
 
 typedef struct {

@@ -20,6 +20,8 @@ void os_unlock(void);
 
 uint64_t os_now_us(void);
 long os_process_id(void);
+void os_pause(void); // for a fraction of a second
+void os_set_variable(const char *name, const char *value);
 void os_memory_size(size_t *available, size_t *total);
 // Zeroed whole pages, which cost nothing until they are written.
 void *os_alloc(size_t size);
@@ -51,6 +53,10 @@ bool os_map_file(const char *path, npu_bytes *bytes);
 // Readers see the whole new file or none of it.
 npu_status os_replace_file(const char *path, const npu_bytes *parts, size_t count);
 npu_status os_append_file(const char *path, npu_bytes bytes);
+// False if another process holds this slot of the file. A lock ends with its process at the latest.
+// Where there are no locks, it succeeds and `lock` is -1.
+bool os_lock_slot(const char *path, uint64_t slot, int *lock);
+void os_unlock_slot(int lock);
 
 // A child process that talks over its standard input. What it prints is kept aside.
 typedef struct {

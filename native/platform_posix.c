@@ -20,6 +20,8 @@
 
 #include "platform.h"
 
+enum { TICK_MS = 100, GRACE_TICKS = 20 };
+
 static npu_status system_error(void) { return npu_fail("%s", strerror(errno)); }
 
 // Threads, time and memory
@@ -36,6 +38,8 @@ uint64_t os_now_us(void) {
 }
 
 long os_process_id(void) { return getpid(); }
+void os_pause(void) { poll(NULL, 0, TICK_MS); }
+void os_set_variable(const char *name, const char *value) { setenv(name, value, true); }
 
 void os_memory_size(size_t *available, size_t *total) {
     *available = *total = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
@@ -205,9 +209,23 @@ npu_status os_append_file(const char *path, npu_bytes bytes) {
     return write_and_close(open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600), &bytes, 1);
 }
 
-// The child process
+bool os_lock_slot(const char *path, uint64_t slot, int *lock) {
+    struct flock range = {.l_type = F_WRLCK, .l_start = (off_t)(slot >> 2), .l_len = 1};
+    *lock = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0600);
+    if (*lock < 0 || fcntl(*lock, F_OFD_SETLK, &range) == 0) return true;
+    bool is_held = errno == EAGAIN || errno == EACCES;
+    close(*lock);
+    *lock = -1;
+    return !is_held;
+}
 
-enum { TICK_MS = 100, GRACE_TICKS = 20 };
+void os_unlock_slot(int lock) {
+    if (lock < 0) return;
+    fcntl(lock, F_OFD_SETLK, &(struct flock){.l_type = F_UNLCK}); // a fork may share the descriptor
+    close(lock);
+}
+
+// The child process
 
 static int start(const char *const *arguments, int socket, int log, pid_t *id) {
     posix_spawn_file_actions_t files;
@@ -290,7 +308,7 @@ void os_stop(os_child *child, char *fate, size_t fate_size) {
         int how = 0;
         pid_t ended = waitpid(id, &how, WNOHANG);
         for (int i = 0; fate && !ended && i < GRACE_TICKS; i++) {
-            poll(NULL, 0, TICK_MS);
+            os_pause();
             ended = waitpid(id, &how, WNOHANG);
         }
         if (!ended) {

@@ -8,8 +8,10 @@
 #include "extensions.h"
 #include "memory.h"
 #include "platform.h"
+#include "skeletons.h"
+#include "wire.h"
 
-enum { SIMULATED_SOC = 69 }; // SM8750
+enum { SIMULATED_SOC = 69, USUAL_VTCM_MB = 8 }; // SM8750
 
 static const struct {
     const char *name, *library, *advice;
@@ -35,6 +37,8 @@ static void log_error(const char *format, int level, uint64_t time, va_list argu
     atomic_flag_clear(&logged_busy);
 }
 
+bool qnn_restarted;
+
 npu_status qnn_check(qnn_error error, const char *action) {
     while (atomic_flag_test_and_set(&logged_busy)) continue;
     npu_status status = NPU_OK;
@@ -43,6 +47,8 @@ npu_status qnn_check(qnn_error error, const char *action) {
                           logged[0] ? ": " : "", logged + strspn(logged, " "));
     logged[0] = '\0';
     atomic_flag_clear(&logged_busy);
+    qnn_restarted |= QNN_CODE(error) == QNN_RESTARTED;
+    if (QNN_CODE(error) == QNN_RESTART_FAILED) return npu_fail("%s: the NPU crashed and needs a reboot", status);
     return status;
 }
 
@@ -70,12 +76,40 @@ static npu_status load(npu_device *device) {
     return qnn_check(device->api->backend_build_id(&device->build), "name its build");
 }
 
+// Without FastRPC, QNN describes a chip that is not there.
+static void detect(npu_device *device) {
+    const qnn_platform *platform = NULL;
+    if (!device->has_fastrpc || qnn_check(device->api->platform_get(device->log, &platform), "describe the NPU") ||
+        !platform)
+        return;
+    const qnn_hardware *first = platform->version == 1 && platform->count ? platform->devices : NULL;
+    if (first && first->version == 1 && first->chip && first->chip->type == QNN_HTP_ON_CHIP) {
+        device->soc = first->chip->soc;
+        device->vtcm_mb = (uint32_t)first->chip->vtcm_mb;
+        device->architecture = first->chip->architecture;
+    }
+    device->api->platform_free(device->log, platform);
+}
+
+static const char *advice_for(npu_device_kind kind, const npu_device *device) {
+    if (kind == DEVICE_HTP && OS_CAN_HAVE_NPU && !device->has_fastrpc)
+        return "No NPU was found: " OS_RPCMEM_NAME " is missing. On a Snapdragon, install FastRPC.";
+    if (!device->has_fastrpc) return KINDS[kind].advice;
+    if (!skeletons_found(device->architecture))
+        return "Its skeleton library (libQnnHtpV*Skel.so) was not found. Put it beside QNN's libraries, or in "
+               "ADSP_LIBRARY_PATH.";
+    return "Check that you may open /dev/fastrpc-cdsp, or run \"ggml-npu doctor\".";
+}
+
 static npu_status create(npu_device_kind kind, npu_device *device) {
     const qnn_provider *api = device->api;
     NPU_TRY(qnn_check(api->log_create(log_error, QNN_LOG_ERRORS, &device->log), "start its log"));
     NPU_TRY(qnn_check(api->backend_create(device->log, NULL, &device->backend), "start"));
     if (kind != DEVICE_HTP) return NPU_OK;
-    device->soc = settings.soc || OS_CAN_HAVE_NPU ? settings.soc : SIMULATED_SOC;
+    device->soc = OS_CAN_HAVE_NPU ? 0 : SIMULATED_SOC;
+    detect(device);
+    if (settings.soc && settings.soc != device->soc) device->soc = settings.soc, device->vtcm_mb = 0;
+    if (settings.vtcm_mb || !device->vtcm_mb) device->vtcm_mb = settings.vtcm_mb ? (uint32_t)settings.vtcm_mb : USUAL_VTCM_MB;
     qnn_htp_device_option soc = {.soc_before_2_47 = device->soc, .soc = device->soc};
     const qnn_config *options[] = {&(qnn_config){.custom = &soc}, NULL};
     qnn_error error = api->device_create(device->log, device->soc ? options : NULL, &device->handle);
@@ -83,19 +117,16 @@ static npu_status create(npu_device_kind kind, npu_device *device) {
 }
 
 static void describe(npu_device_kind kind, npu_device *device) {
-    const char *soc = settings_soc_name(device->soc);
-    char what[80];
+    char what[80], soc[16];
     if (kind != DEVICE_HTP)
         NPU_FORMAT(what, "%s backend", kind == DEVICE_CPU ? "CPU" : "GPU");
-    else if (soc)
-        NPU_FORMAT(what, "%s %s", OS_CAN_HAVE_NPU ? "NPU of" : "NPU simulator for", soc);
     else
-        NPU_FORMAT(what, "%s SoC %u", OS_CAN_HAVE_NPU ? "NPU of" : "NPU simulator for", device->soc);
+        NPU_FORMAT(what, "%s %s", OS_CAN_HAVE_NPU ? "NPU of" : "NPU simulator for", settings_soc_text(device->soc, soc));
     NPU_FORMAT(device->description, "Qualcomm's %s, QNN %s", what, device->build);
 
     char identity[512];
-    NPU_FORMAT(identity, "%s|%s|%u|%d|%s", device->name, device->build, device->soc,
-               kind == DEVICE_HTP && settings.packed, NPU_COMPILER_ID);
+    NPU_FORMAT(identity, "%s|%s|%u|%u|%d|%zu|%d|%s", device->name, device->build, device->soc, device->vtcm_mb,
+               kind == DEVICE_HTP && settings.packed, settings.context_mb, WIRE_VERSION, NPU_COMPILER_ID);
     device->identity = extensions_digest(npu_hash((npu_digest){0}, identity, strlen(identity)));
 }
 
@@ -107,16 +138,18 @@ npu_status device_start(npu_device_kind kind, npu_device **started) {
     if (!os_exists(device->library)) return missing(kind, device->library);
 
     os_mute(); // some QNN releases print as they start
+    if (device->is_htp) skeletons_announce();
+    device->has_fastrpc = device->shares_memory = device->is_htp && memory_can_share();
     npu_status status = load(device);
-    const char *advice = status ? "Reinstall QNN, or check GGML_NPU_QNN_DIR." : KINDS[kind].advice;
-    if (!status) status = create(kind, device);
+    const char *advice = "Reinstall QNN, or check GGML_NPU_QNN_DIR.";
+    if (!status && (status = create(kind, device))) advice = advice_for(kind, device);
     if (status && device->backend) device->api->backend_free(device->backend);
     if (status && device->log) device->api->log_free(device->log);
     os_unmute();
     if (status) return npu_fail("%s cannot start: %s. %s", device->name, status, advice);
 
     describe(kind, device);
-    device->shares_memory = kind == DEVICE_HTP && memory_can_share();
+    device->shares_memory &= settings.shares_memory;
     device->started = true;
     settings_freeze();
     return NPU_OK;
@@ -125,7 +158,14 @@ npu_status device_start(npu_device_kind kind, npu_device **started) {
 static npu_status choose(npu_device **device, const char **why) {
     if (settings.device != DEVICE_AUTO) return device_start(settings.device, device);
     *why = "this machine has an NPU";
-    if (OS_CAN_HAVE_NPU && !device_start(DEVICE_HTP, device)) return NPU_OK;
+    if (OS_CAN_HAVE_NPU || memory_can_share()) {
+        static char failure[1024];
+        npu_status status = device_start(DEVICE_HTP, device);
+        if (!status) return NPU_OK;
+        NPU_FORMAT(failure, "%.*s", (int)strlen(status) - 1, status); // less its full stop
+        *why = failure;
+        return device_start(DEVICE_CPU, device) ? npu_fail("%s.", failure) : NPU_OK;
+    }
     *why = "no NPU was found";
     if (!device_start(DEVICE_CPU, device)) return NPU_OK;
     *why = "no NPU was found, and QNN's much faster CPU backend (the \"cpu\" extra) is missing";
@@ -134,13 +174,13 @@ static npu_status choose(npu_device **device, const char **why) {
 
 static const char *why_chosen;
 
-static npu_status choose_quietly(npu_device **device) {
+npu_status device_choose_quietly(npu_device **device) {
     NPU_TRY(npu_configure());
     return choose(device, &why_chosen);
 }
 
 npu_status device_choose(npu_device **device) {
-    NPU_TRY(choose_quietly(device));
+    NPU_TRY(device_choose_quietly(device));
     if (why_chosen) npu_note("using %s (%s): %s.", (*device)->name, (*device)->description, why_chosen);
     return NPU_OK;
 }
@@ -149,7 +189,18 @@ static npu_status start_named(const char *word, npu_device **device) {
     npu_device_kind kind;
     NPU_TRY(npu_configure());
     NPU_TRY(settings_parse_device(word, &kind));
-    return kind == DEVICE_AUTO ? choose_quietly(device) : device_start(kind, device);
+    return kind == DEVICE_AUTO ? device_choose_quietly(device) : device_start(kind, device);
+}
+
+npu_status npu_describe_chip(npu_chip *chip) {
+    npu_device *device;
+    os_lock();
+    npu_status status = start_named("htp", &device);
+    device = &devices[DEVICE_HTP]; // what was found before a failure helps to explain it
+    *chip = (npu_chip){device->soc, device->vtcm_mb, device->architecture, device->has_fastrpc,
+                       skeletons_found(device->architecture)};
+    os_unlock();
+    return status;
 }
 
 npu_status npu_start(const char *kind, const char **name, const char **description) {

@@ -20,6 +20,13 @@ enum {
     QNN_IN_MEM_HANDLE = 1,
     QNN_MEMORY_CUSTOM = 2,
     QNN_HTP_SHARED_BUFFER = 1,
+    QNN_HTP_SPILL_GROUP = 2,
+    QNN_HTP_ON_CHIP = 0,
+    QNN_HTP_PERFORMANCE = 0,
+    QNN_HTP_POWER_CLOCKS = 1,
+    QNN_HTP_POWER_POLLING = 3,
+    QNN_RESTARTED = 1007,
+    QNN_RESTART_FAILED = 1011,
     QNN_PROFILE_BASIC = 1,
 };
 
@@ -76,6 +83,56 @@ typedef struct {
     const char *name;
 } qnn_profile_event;
 
+typedef struct {
+    uint32_t option;
+    void *first; // of the contexts that share a spill-fill buffer, or NULL to become it
+    uint64_t spill_size;
+    uint64_t rest[6];
+} qnn_htp_context_option;
+
+// What QNN knows of the machine.
+
+typedef struct {
+    uint32_t type;
+    uint64_t vtcm_mb;
+    uint32_t soc, flags, architecture;
+} qnn_htp_chip;
+
+typedef struct {
+    uint32_t version, padding, id, type, core_count;
+    const void *cores;
+    const qnn_htp_chip *chip;
+} qnn_hardware;
+
+typedef struct {
+    uint32_t version, padding, count;
+    const qnn_hardware *devices;
+} qnn_platform;
+
+typedef struct {
+    uint32_t is_set, least, target, most;
+} qnn_htp_clock;
+
+typedef struct {
+    uint32_t option;
+    union {
+        struct {
+            uint32_t voter, sets_scaling, scales, mode;
+            uint32_t sets_sleep_latency, sleep_latency_us, sets_sleep, stays_awake;
+            qnn_htp_clock bus, core;
+        } clocks;
+        uint32_t polling_us;
+    };
+} qnn_htp_power;
+_Static_assert(sizeof(qnn_htp_power) == 68, "QNN's power option");
+
+typedef struct {
+    uint32_t type;
+    qnn_error (*create_voter)(uint32_t device, uint32_t core, uint32_t *voter);
+    qnn_error (*destroy_voter)(uint32_t voter);
+    qnn_error (*vote)(uint32_t voter, const qnn_htp_power **options);
+} qnn_htp_infrastructure;
+
 typedef void (*qnn_log_callback)(const char *format, int level, uint64_t time, va_list arguments);
 
 typedef struct {
@@ -113,7 +170,9 @@ typedef struct {
     qnn_error (*memory_register)(void *context, const qnn_memory *descriptors, uint32_t count,
                                  void **handles);
     qnn_error (*memory_deregister)(void *const *handles, uint32_t count);
-    void *slots_37[3];
+    qnn_error (*platform_get)(void *log, const qnn_platform **platform);
+    qnn_error (*platform_free)(void *log, const qnn_platform *platform);
+    qnn_error (*device_infrastructure)(const qnn_htp_infrastructure **infrastructure);
     qnn_error (*device_create)(void *log, const qnn_config **options, void **device);
 } qnn_provider;
 _Static_assert(offsetof(qnn_provider, device_create) == 40 + 40 * 8, "QNN's function table");

@@ -78,7 +78,8 @@ npu_status readwrite_open(npu_ports *ports, const npu_device *device, const void
         if (port->wire.kind != PORT_RANGE)
             staged += (port->size + HANDLE_ALIGNMENT - 1) / HANDLE_ALIGNMENT * HANDLE_ALIGNMENT;
     }
-    return memory_alloc(staged, device->shares_memory, &ports->staging);
+    ports->staging.size = staged;
+    return NPU_OK;
 }
 
 void readwrite_close(npu_ports *ports) {
@@ -122,6 +123,8 @@ static const npu_span *span_at(const npu_span *spans, size_t count, int32_t inde
 }
 
 npu_status readwrite_bind(npu_ports *ports, const npu_span *spans, size_t count) {
+    // Only now, since most of a bundle's graphs may never run.
+    if (!ports->staging.data) NPU_TRY(memory_alloc(ports->staging.size, ports->device->shares_memory, &ports->staging));
     for (size_t i = 0; i < ports->count; i++) {
         const wire_port *wire = &ports->ports[i].wire;
         NPU_TRY(bind_port(ports, i, span_at(spans, count, wire->span), span_at(spans, count, wire->other)));

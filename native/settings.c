@@ -58,10 +58,11 @@ npu_status settings_parse_device(const char *text, npu_device_kind *kind) {
     return npu_fail("GGML_NPU_DEVICE is \"%s\". Set it to auto, htp, cpu or gpu.", text);
 }
 
-const char *settings_soc_name(uint32_t soc) {
+const char *settings_soc_text(uint32_t soc, char text[16]) {
     for (size_t i = 0; i < NPU_COUNT(SOCS); i++)
         if (SOCS[i].id == soc) return SOCS[i].name;
-    return NULL;
+    npu_format(text, 16, "SoC %u", soc);
+    return text;
 }
 
 static npu_status read_soc(uint32_t *soc) {
@@ -83,6 +84,28 @@ static npu_status read_weights(bool *packed) {
     *packed = !text || is_word(text, "packed");
     if (*packed || is_word(text, "f16")) return NPU_OK;
     return npu_fail("GGML_NPU_WEIGHTS is \"%s\". Set it to packed or f16.", text);
+}
+
+static npu_status read_power(npu_power *power) {
+    static const char *const WORDS[] = {"burst", "balanced", "saver"};
+    const char *text = variable("GGML_NPU_POWER");
+    for (*power = POWER_BURST; *power <= POWER_SAVER; ++*power)
+        if (!text || is_word(text, WORDS[*power])) return NPU_OK;
+    return npu_fail("GGML_NPU_POWER is \"%s\". Set it to burst, balanced or saver.", text);
+}
+
+static npu_status read_memory(bool *shared) {
+    const char *text = variable("GGML_NPU_MEMORY");
+    *shared = !text || is_word(text, "shared");
+    if (*shared || is_word(text, "client")) return NPU_OK;
+    return npu_fail("GGML_NPU_MEMORY is \"%s\". Set it to shared or client.", text);
+}
+
+static npu_status read_bundling(npu_bundling *bundling) {
+    const char *text = variable("GGML_NPU_BUNDLING");
+    *bundling = !text ? BUNDLING_NOT : is_word(text, "hardware") ? BUNDLING_FOR_HARDWARE : BUNDLING_FOR_SIMULATOR;
+    if (*bundling != BUNDLING_FOR_SIMULATOR || is_word(text, "simulator")) return NPU_OK;
+    return npu_fail("GGML_NPU_BUNDLING is \"%s\". Set it to hardware or simulator, or unset it.", text);
 }
 
 // Cuts off the last part of a path and returns it.
@@ -134,6 +157,11 @@ static npu_status read_all(npu_settings *s) {
     NPU_TRY(settings_parse_device(variable("GGML_NPU_DEVICE"), &s->device));
     NPU_TRY(read_soc(&s->soc));
     NPU_TRY(read_weights(&s->packed));
+    NPU_TRY(read_power(&s->power));
+    NPU_TRY(read_memory(&s->shares_memory));
+    NPU_TRY(read_bundling(&s->bundling));
+    NPU_TRY(read_count("GGML_NPU_VTCM_MB", 0, &s->vtcm_mb));
+    NPU_TRY(read_count("GGML_NPU_CONTEXT_MB", 2048, &s->context_mb));
     NPU_TRY(read_count("GGML_NPU_MAX_NODES", INT32_MAX, &s->max_nodes));
     NPU_TRY(read_count("GGML_NPU_TIMEOUT", 3600, &s->timeout_seconds));
     NPU_TRY(read_count("GGML_NPU_CACHE_MB", 16384, &s->cache_mb));

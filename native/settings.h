@@ -4,14 +4,19 @@
 #include "base.h"
 
 typedef enum { DEVICE_HTP, DEVICE_CPU, DEVICE_GPU, DEVICE_AUTO } npu_device_kind;
+typedef enum { POWER_BURST, POWER_BALANCED, POWER_SAVER } npu_power;
+typedef enum { BUNDLING_NOT, BUNDLING_FOR_HARDWARE, BUNDLING_FOR_SIMULATOR } npu_bundling;
 
 typedef struct {
     npu_device_kind device;
     uint32_t soc; // 0 if none was named
-    bool packed;
+    size_t vtcm_mb; // 0 if it was not named
+    npu_power power;
+    npu_bundling bundling;
+    bool packed, shares_memory;
     size_t max_nodes;
     size_t timeout_seconds;
-    size_t cache_mb, resident_mb;
+    size_t cache_mb, resident_mb, context_mb;
     const char *qnn_source; // the variable that named qnn_folder, or NULL
     char qnn_folder[NPU_PATH_MAX];
     char cache[NPU_PATH_MAX]; // empty if the user has no home
@@ -26,5 +31,5 @@ extern npu_settings settings;
 // After this, npu_configure changes nothing.
 void settings_freeze(void);
 npu_status settings_parse_device(const char *text, npu_device_kind *kind);
-// NULL if the id has no known name.
-const char *settings_soc_name(uint32_t soc);
+// Its name, or failing that its number.
+const char *settings_soc_text(uint32_t soc, char text[16]);

@@ -78,32 +78,61 @@ static npu_status admit(const npu_device *device, store_name name, npu_bytes com
     return NPU_OK;
 }
 
+static npu_digest rejected; // the last key whose entry was of no use
+
 npu_executable *store_load(const npu_device *device, store_name name) {
     npu_executable *executable = store_find(name.key);
+    if (executable) return executable;
     uint64_t start = os_now_us();
     cache_entry entry;
-    if (executable || !cache_open(name.key, "graph", &entry)) return executable;
-    npu_status status = admit(device, name, entry.content, &executable);
-    cache_close(&entry);
-    if (status) npu_note("a cached graph is of no use: %s. Compiling it again.", status);
-    else npu_counters.loads += executable->count;
-    npu_counters.load_us += os_now_us() - start;
+    if (cache_open(name.key, "graph", &entry)) {
+        npu_status status = admit(device, name, entry.content, &executable);
+        cache_close(&entry);
+        if (!status) npu_counters.loads += executable->count;
+        else if (!qnn_restarted) cache_reject(npu_fail("a cached graph is of no use: %s", status));
+        npu_counters.load_us += os_now_us() - start;
+    }
+    if (entry.exists && !executable) rejected = name.key;
     return executable;
 }
 
-npu_status store_compile(const npu_device *device, store_name name, const npu_request *request,
-                         npu_executable **executable) {
-    npu_bytes compiled;
+static npu_status compile(const npu_device *device, store_name name, const npu_request *request,
+                          npu_executable **executable) {
+    npu_bytes compiled = {0};
     npu_status status = worker_compile(device, request, &compiled);
     uint64_t start = os_now_us();
+    // It is stored first, so that a device that is short of memory does not cost the compilation.
+    if (!status) status = cache_store(device, name.key, "graph", compiled);
     if (!status && (status = admit(device, name, compiled, executable)))
         status = npu_fail("a graph compiled, but %s. Offload fewer layers, or use a smaller batch.", status);
-    if (!status) {
-        npu_counters.compiles += (*executable)->count;
-        cache_store(device, name.key, "graph", compiled);
-    }
+    if (!status) npu_counters.compiles += (*executable)->count;
     free((void *)compiled.data);
     npu_counters.load_us += os_now_us() - start;
+    return status;
+}
+
+typedef struct {
+    npu_digest key;
+    int lock;
+    bool had_to_wait;
+} claim;
+
+static bool try_claim(void *state) {
+    claim *wanted = state;
+    bool is_ours = cache_claim(wanted->key, &wanted->lock);
+    wanted->had_to_wait |= !is_ours;
+    return is_ours;
+}
+
+// Of the processes that share a cache, one compiles a graph while the others wait for it.
+npu_status store_compile(const npu_device *device, store_name name, const npu_request *request,
+                         npu_executable **executable) {
+    claim ours = {.key = name.key};
+    if (qnn_restarted) return npu_fail("the NPU restarted while a graph was loading.");
+    NPU_TRY(worker_await("waiting for another process that compiles this graph", try_claim, &ours));
+    *executable = ours.had_to_wait || !npu_same(rejected, name.key) ? store_load(device, name) : NULL;
+    npu_status status = *executable ? NPU_OK : compile(device, name, request, executable);
+    os_unlock_slot(ours.lock);
     return status;
 }
 

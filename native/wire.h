@@ -3,7 +3,7 @@
 
 #include "base.h"
 
-enum { WIRE_VERSION = 1, WIRE_SOURCES = 10, WIRE_PARAMS = 16, WIRE_RANK = 8, WIRE_NONE = -1 };
+enum { WIRE_VERSION = 2, WIRE_SOURCES = 10, WIRE_PARAMS = 16, WIRE_RANK = 8, WIRE_NONE = -1 };
 
 typedef enum {
     FRAME_SUPPORTS = 1, // a snapshot of one node
@@ -120,6 +120,7 @@ typedef struct {
     uint32_t step_size; // 0 to compile the snapshot as it is
     uint32_t many_outputs, windows[STEP_GROUPS];
     uint32_t for_hardware; // the simulator cannot load graphs that share their weights
+    uint32_t is_whole;     // every window, with few outputs and with many
 } wire_scope;
 
 // Followed by its ports, inputs first, and their tables.
@@ -135,4 +136,5 @@ typedef struct {
     uint32_t cut; // if not 0 there is no graph: compile this many nodes apart from the rest
     uint32_t graph_count;
     uint64_t binary_size;
+    uint64_t spill_size; // the spill-fill buffer that its largest graph needs
 } wire_manifest;

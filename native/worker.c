@@ -28,13 +28,15 @@ __attribute__((destructor)) void worker_stop(void) { os_stop(&child, NULL, 0); }
 static npu_status start(const npu_device *device) {
     if (child.id && child.parent != os_process_id()) worker_stop();
     if (child.id) return NPU_OK;
-    char version[32], soc[16], cache_mb[24];
+    char version[32], soc[16], cache_mb[24], vtcm_mb[16], context_mb[24];
     NPU_FORMAT(version, "%s/%d", NPU_VERSION, WIRE_VERSION);
     NPU_FORMAT(soc, "%u", device->soc);
     NPU_FORMAT(cache_mb, "%zu", settings.cache_mb);
+    NPU_FORMAT(vtcm_mb, "%u", device->vtcm_mb);
+    NPU_FORMAT(context_mb, "%zu", settings.context_mb);
     const char *arguments[] = {
         settings.python, "-P", "-m", "ggml_npu.worker", version, device->name, device->library, soc,
-        settings.packed ? "packed" : "f16", settings.cpu_ops, settings.cache, cache_mb, NULL,
+        settings.packed ? "packed" : "f16", settings.cpu_ops, settings.cache, cache_mb, vtcm_mb, context_mb, NULL,
     };
     npu_status status = os_spawn(arguments, &child);
     if (status)
@@ -67,6 +69,19 @@ static npu_status keep_waiting(job *job) {
         npu_note("%s. The result will be cached.", job->stage);
     }
     return NPU_OK;
+}
+
+npu_status worker_await(const char *stage, bool (*is_over)(void *state), void *state) {
+    job job = {.start = os_now_us()};
+    npu_status status = NPU_OK;
+    NPU_FORMAT(job.stage, "%s", stage);
+    while (!status && !is_over(state)) {
+        os_pause();
+        status = keep_waiting(&job);
+    }
+    if (progress && job.reported) progress(NULL, 0);
+    npu_counters.compile_us += os_now_us() - job.start;
+    return status;
 }
 
 static npu_status send_all(job *job, npu_bytes bytes) {

@@ -18,4 +18,6 @@ npu_status worker_supports(const npu_device *device, const npu_request *request,
 // Of these two, the caller frees the result's data.
 npu_status worker_find_step(const npu_device *device, const npu_request *request, npu_bytes *result);
 npu_status worker_compile(const npu_device *device, const npu_request *request, npu_bytes *result);
+// Waits as for the compiler: with progress, a time limit and a way to cancel.
+npu_status worker_await(const char *stage, bool (*is_over)(void *state), void *state);
 void worker_stop(void);

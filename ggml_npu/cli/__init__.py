@@ -5,7 +5,9 @@ import sys
 import click
 
 from ggml_npu.cli.cache import cache
+from ggml_npu.cli.compile import compile_
 from ggml_npu.cli.devices import devices
+from ggml_npu.cli.doctor import doctor
 from ggml_npu.cli.estimate import estimate
 from ggml_npu.cli.exec import exec_
 from ggml_npu.cli.explain import explain
@@ -18,7 +20,10 @@ from ggml_npu.errors import NpuError
 
 
 @click.group(
-    commands=[run, exec_, explain, verify, estimate, inspect, infer, devices, plugin_path, cache],
+    commands=[
+        *(run, exec_, compile_, explain, verify, estimate, inspect, infer),
+        *(devices, doctor, plugin_path, cache),
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="ggml-npu")

@@ -17,9 +17,13 @@ Command = Callable[..., None]
 _SETTINGS = {
     "device": ("auto|htp|cpu|gpu", "The QNN device."),
     "soc": ("NAME", "The SoC to compile for, such as SM8750."),
+    "vtcm-mb": ("N", "The NPU's own memory to compile for."),
+    "power": ("burst|balanced|saver", "The vote for the NPU's clocks."),
+    "memory": ("shared|client", "Whether tensors reach the NPU by mem handle."),
     "weights": ("packed|f16", "How block-quantised weights reach the NPU."),
     "cpu-ops": ("OP,OP", "ggml ops to leave on the CPU."),
     "max-nodes": ("N", "The most ggml nodes in one QNN graph."),
+    "context-mb": ("N", "The most in one QNN context. Larger models are sharded."),
     "qnn-dir": ("DIR", "The folder of QNN's libraries."),
     "cache": ("DIR", "The folder for compiled graphs."),
     "cache-mb": ("N", "The most that the cache folder may hold."),

@@ -3,7 +3,7 @@
 import contextlib
 import ctypes as c
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +16,7 @@ from ggml_npu.qnn import abi
 from ggml_npu.qnn.estimate import MEGAHERTZ, Estimate
 from ggml_npu.qnn.graph import Array, Graph, Op, Value
 from ggml_npu.qnn.marshal import Marshal
+from ggml_npu.qnn.spill import spill_size
 from ggml_npu.qnn.target import Target
 
 GRAPH_NAME = "graph"
@@ -28,6 +29,7 @@ class Compiled:
     binary: Array  # a QNN context binary
     tensor_ids: dict[Value, int]  # of the graph's inputs and outputs
     estimates: list[Estimate]  # one for each graph
+    spill_size: int = 0  # the spill-fill buffer that its largest graph needs
 
 
 class _Options:
@@ -45,6 +47,7 @@ class Backend:
 
     def __init__(self, library: Path, target: Target) -> None:
         self.target = target
+        self._library = library
         self._functions = _load_functions(library)
         self._errors: list[str] = []
         self._log_callback = abi.LogCallback(self._log)
@@ -68,10 +71,16 @@ class Backend:
     def compile(self, graph: Graph) -> Compiled:
         return self.compile_together({GRAPH_NAME: graph})
 
-    def compile_together(self, graphs: Mapping[str, Graph], for_hardware: bool = False) -> Compiled:
+    def compile_together(
+        self,
+        graphs: Mapping[str, Graph],
+        for_hardware: bool = False,
+        starting: Callable[[int], None] | None = None,
+    ) -> Compiled:
         """One context binary that holds each graph under its name, and their weights once.
 
         HTP shares weights only `for_hardware`, since its simulator cannot load such a binary.
+        `starting` is told the position of each graph in turn.
         """
         common = _common_weights(graphs.values())
         context = self._context(share=bool(common) and self.target.is_htp and for_hardware)
@@ -80,8 +89,11 @@ class Backend:
             owner = Marshal(Graph((), (), ()), create, prefix="_w")
             shared = {v: owner.tensor(v) for v in common} if self.target.shares_by_context else {}
             ids: dict[Value, int] = {}
-            estimates, marshals = [], []  # a marshal's memory stays until the context is saved
+            estimates: list[Estimate] = []
+            marshals = []  # a marshal's memory stays until the context is saved
             for name, graph in graphs.items():
+                if starting:
+                    starting(len(estimates))
                 handle = self._create("graphCreate", context, name.encode(), self._options())
                 create = partial(self._call, "tensorCreateGraphTensor", handle)
                 marshals.append(marshal := Marshal(graph, create, shared))
@@ -89,7 +101,9 @@ class Backend:
                 for index, op in enumerate(graph.ops):
                     self._call("graphAddNode", handle, marshal.op(op, index))
                 estimates.append(self._finalize(handle))
-            return Compiled(self._binary(context), ids, estimates)
+            binary = self._binary(context)
+            spilled = spill_size(self._library, binary) if self.target.is_htp else 0
+            return Compiled(binary, ids, estimates, spilled)
         finally:
             self._functions["contextFree"](context, None)
 

@@ -57,6 +57,8 @@ class Marshal:
         )
 
     def _describe(self, value: Value, name: str) -> abi.Tensor:
+        if value.nbytes >> 32:  # a weight can reach this by being expanded
+            raise Unsupported.hardware("a tensor of 4 GiB or more")
         tensor = abi.Tensor(
             version=2,
             name=self._keep(name.encode()),

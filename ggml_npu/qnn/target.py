@@ -19,6 +19,7 @@ class Target:
     is_htp: bool = False
     soc: int = 0
     vtcm_mb: int = 8
+    context_mb: int = 2048  # an NPU maps about 3.5 GB for a process, so larger models are sharded
 
     @staticmethod
     def of(name: str, soc: int = 0, packed: bool = True) -> "Target":

@@ -2,10 +2,13 @@
 
 #include <string.h>
 
+#include "../bundle.h"
 #include "../cache.h"
-#include "../store.h"
+#include "../power.h"
 #include "../trace.h"
+#include "bounds.h"
 #include "chunks.h"
+#include "miss.h"
 #include "watch.h"
 
 // Support
@@ -13,16 +16,27 @@
 // Set when the compiler could not answer, so that ggml's thousands of questions do not each start one.
 static bool compiler_failed;
 
+static npu_digest skeleton_key(npu_digest identity) { return npu_hash(step_skeleton(identity), "any", 3); }
+
+// A bundle meets lengths that it was never asked about. It refuses an op that it refused at every
+// length, and claims the rest: if their graph is missing, the compute says so.
+static bool guess(npu_digest identity) {
+    npu_digest key = skeleton_key(identity);
+    return answers_include(identity, key, true) || !answers_include(identity, key, false);
+}
+
 bool compute_supports(const npu_device *device, const ggml_tensor *node) {
     if (!host_computes(node) || !host.nbytes(node)) return true;
     // ggml aborts if no backend takes an op whose result already lives in our buffer, as a KV cache
     // does. So we claim it, and if it really cannot run, the compute fails with the reason.
     if (root_of(node)->data && buffer_of(node)) return true;
+    if (!bounds_allow_node(node)) return false;
 
     npu_digest identity = npu_hash(device->identity, settings.cpu_ops, strlen(settings.cpu_ops));
     bool supported;
     if (snapshot_node(node, identity)) return true;
     bool is_known = answers_find(identity, snapshot.key, &supported);
+    if (bundle.role == BUNDLE_READING) return is_known ? supported : guess(identity);
     if (is_known && (supported || watch_known_refusal(node, snapshot.key))) return supported;
     // Refusing for want of a compiler would move the model to the CPU in silence. Claiming the op
     // brings the failure to the first compute, which has a status to return.
@@ -30,7 +44,8 @@ bool compute_supports(const npu_device *device, const ggml_tensor *node) {
     char *refusal;
     if (compiler_failed || (compiler_failed = worker_supports(device, &request, &refusal))) return true;
     supported = !refusal;
-    if (!is_known) answers_add(identity, snapshot.key, supported);
+    answers_add(identity, snapshot.key, supported);
+    if (bundle.role) answers_add(identity, skeleton_key(identity), supported);
     if (refusal) watch_new_refusal(node, snapshot.key, refusal);
     return supported;
 }
@@ -41,6 +56,7 @@ bool compute_supports(const npu_device *device, const ggml_tensor *node) {
 typedef struct {
     npu_digest key;
     size_t first, count; // in the plan's tensors
+    size_t end;          // of its nodes in the split
     step_match match;    // its step is NULL if it was compiled for these very shapes
     npu_floor floor;
 } part;
@@ -91,83 +107,78 @@ static bool is_ready(const plan *plan, const ggml_graph *graph) {
     return true;
 }
 
-static npu_status add_part(plan *plan, npu_digest key, step_match match) {
+static npu_status add_part(plan *plan, npu_digest key, step_match match, size_t end) {
     size_t first = plan->tensors.count, count = snapshot.tensors.count;
     NPU_TRY(NPU_RESERVE(plan->parts, plan->parts.count + 1));
     NPU_TRY(NPU_RESERVE(plan->tensors, first + count));
-    plan->parts.items[plan->parts.count++] = (part){key, first, count, match, snapshot.floor};
+    plan->parts.items[plan->parts.count++] = (part){key, first, count, end, match, snapshot.floor};
     memcpy(plan->tensors.items + first, snapshot.tensors.items, count * sizeof *plan->tensors.items);
     plan->tensors.count += count;
     return NPU_OK;
 }
 
-// Gets the graphs for the snapshot's step, if it is one.
-static npu_status fetch_step(const npu_device *device, bool may_compile, store_name *name, step_match *match,
-                             npu_executable **executable) {
-    NPU_TRY(step_find(device, may_compile, match));
-    if (match->step && !chunks_allow(match, snapshot.tensors.items)) match->step = NULL;
-    if (!match->step) return NPU_OK;
-    npu_request request = snapshot_request();
-    request.scope = match->scope;
-    request.scope.for_hardware = device->is_htp && (OS_CAN_HAVE_NPU || executable_mode != NPU_RUN);
-    request.step = match->step->wire;
-    name->family = npu_hash(match->step->digest, &snapshot.weights_digest, sizeof(npu_digest));
-    name->family = npu_hash(name->family, &request.scope.many_outputs, sizeof request.scope.many_outputs);
-    name->key = npu_hash(name->family, &request.scope, sizeof request.scope);
-    *executable = store_load(device, *name);
-    return *executable ? NPU_OK : store_compile(device, *name, &request, executable);
-}
-
-static npu_status fetch(const npu_device *device, store_name *name, step_match *match,
-                        npu_executable **executable) {
-    *name = (store_name){.key = snapshot.key, .owner = snapshot.weights};
-    *executable = NULL;
-    NPU_TRY(fetch_step(device, false, name, match, executable));
-    if (*executable || (*executable = store_load(device, *name))) return NPU_OK;
-    NPU_TRY(fetch_step(device, true, name, match, executable));
-    npu_request request = snapshot_request();
-    return *executable ? NPU_OK : store_compile(device, *name, &request, executable);
-}
-
 // Runs as many nodes from `first` as one executable can hold, and says where it stopped.
 static npu_status run_from(const npu_device *device, plan *plan, size_t first, size_t *end) {
-    store_name name;
-    step_match match;
-    for (npu_executable *executable;;) {
+    npu_fetched fetched;
+    for (;;) {
         NPU_TRY(snapshot_range(first, *end, device->identity));
-        NPU_TRY(fetch(device, &name, &match, &executable));
-        if (!executable->cut) break;
-        if (executable->cut >= *end - first) return npu_fail("a compiled graph is damaged. Clear the cache.");
-        *end = first + executable->cut;
+        fetched.is_exact = false;
+        NPU_TRY(fetch_snapshot(device, &fetched));
+        if (!fetched.executable->cut) break;
+        if (fetched.executable->cut >= *end - first) return npu_fail("a compiled graph is damaged. Clear the cache.");
+        *end = first + fetched.executable->cut;
     }
-    NPU_TRY(add_part(plan, name.key, match));
+    if (bundle.role == BUNDLE_WRITING) NPU_TRY(miss_record_form(device));
+    NPU_TRY(add_part(plan, fetched.name.key, fetched.match, *end));
     return run(plan, &plan->parts.items[plan->parts.count - 1]);
 }
 
-static npu_status run_graph(const npu_device *device, const ggml_graph *graph) {
+// Runs the nodes after the first `done`, and counts them in as their results are committed.
+static npu_status run_graph(const npu_device *device, const ggml_graph *graph, size_t *done) {
     plan *plan = &plans[graph->uid % NPU_COUNT(plans)];
-    if (is_ready(plan, graph)) {
-        for (size_t i = 0; i < plan->parts.count; i++) NPU_TRY(run(plan, &plan->parts.items[i]));
+    bool is_whole = !*done;
+    if (is_whole && is_ready(plan, graph)) {
+        for (size_t i = 0; i < plan->parts.count; *done = plan->parts.items[i++].end)
+            NPU_TRY(run(plan, &plan->parts.items[i]));
         return NPU_OK;
     }
 
     plan->uid = plan->parts.count = plan->tensors.count = 0;
+    NPU_TRY(bounds_check_split(graph));
     NPU_TRY(snapshot_survey(graph));
-    for (size_t first = 0, count = snapshot.nodes.count, end; first < count; first = end) {
-        end = count - first > settings.max_nodes ? first + settings.max_nodes : count;
-        NPU_TRY(run_from(device, plan, first, &end));
+    for (size_t count = snapshot.nodes.count, end; *done < count; *done = end) {
+        end = count - *done > settings.max_nodes ? *done + settings.max_nodes : count;
+        NPU_TRY(run_from(device, plan, *done, &end));
     }
     compiler_failed = false;
-    plan->uid = graph->uid;
+    plan->uid = is_whole ? graph->uid : 0;
     plan->generation = buffer_generation;
     return NPU_OK;
+}
+
+// A restart ends every context, but tensors live in the host's memory, and the part that failed has
+// committed nothing that it reads. So that part is loaded and run again.
+static bool recover_from_restart(void) {
+    if (!qnn_restarted) return false;
+    store_drop(NULL);
+    power_forget();
+    qnn_restarted = false;
+    return true;
 }
 
 npu_status compute_graph(const npu_device *device, const ggml_graph *graph) {
     watch_split(graph);
     if (executable_mode == NPU_SKIP) return NPU_OK;
     uint64_t start = trace_now();
-    npu_status status = run_graph(device, graph);
+    size_t done = 0;
+    recover_from_restart();
+    npu_status status = run_graph(device, graph, &done);
+    if (status && recover_from_restart()) {
+        npu_note("the NPU restarted. Loading its graphs again.");
+        status = run_graph(device, graph, &done);
+        if (status && recover_from_restart())
+            status = npu_fail("the NPU restarted twice in a row: %s The kernel's log may say why.", status);
+    }
     trace_span("split", start);
     return status;
 }

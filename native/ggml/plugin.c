@@ -1,6 +1,7 @@
 // The registry, device and backend that ggml sees. Failures become ggml's statuses here.
 #include <stdlib.h>
 
+#include "../bundle.h"
 #include "../platform.h"
 #include "compute.h"
 
@@ -110,6 +111,7 @@ static npu_status attach(const void *caller) {
     NPU_TRY(host_attach(caller));
     if (registry.api_version) return NPU_OK;
     NPU_TRY(device_choose(&npu));
+    NPU_TRY(bundle_open(npu));
     buffer_type = buffer_type_start(npu, &device);
     registry.api_version = host.api_version;
     stats_enable(npu->name);

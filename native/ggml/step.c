@@ -105,18 +105,27 @@ static bool matches(const npu_step *step, step_match *match) {
     return true;
 }
 
-// Finding
-
-static bool writes_a_cache(void) {
-    for (size_t i = 0; snapshot.records.count > 8 && i < snapshot.records.count; i++) {
-        const wire_tensor *record = &snapshot.records.items[i];
-        if (!record->op[0] && record->flags == (TENSOR_PERSISTENT | TENSOR_KEPT)) return true;
-    }
-    return false;
+void step_align_windows(step_match *match) {
+    const wire_step *wire = match->step->wire;
+    int rung = 0;
+    for (uint32_t g = 0; g < wire->group_count; g++)
+        while (rung < STEP_WINDOWS - 1 && wire->groups[g].windows[rung] < match->scope.windows[g]) rung++;
+    for (uint32_t g = 0; g < wire->group_count; g++)
+        if (wire->groups[g].windows[rung] > match->scope.windows[g])
+            match->scope.windows[g] = (uint32_t)wire->groups[g].windows[rung];
 }
 
-// A digest of all that the token count and the context leave alone.
-static npu_digest skeleton_of_snapshot(npu_digest digest) {
+// Finding
+
+const wire_tensor *step_first_cache(void) {
+    for (size_t i = 0; snapshot.records.count > 8 && i < snapshot.records.count; i++) {
+        const wire_tensor *record = &snapshot.records.items[i];
+        if (!record->op[0] && record->flags == (TENSOR_PERSISTENT | TENSOR_KEPT)) return record;
+    }
+    return NULL;
+}
+
+npu_digest step_skeleton(npu_digest digest) {
     for (size_t i = 0; i < snapshot.records.count; i++) {
         const wire_tensor *record = &snapshot.records.items[i];
         bool is_fixed = record->flags & (TENSOR_CONSTANT | TENSOR_PERSISTENT);
@@ -144,18 +153,18 @@ static npu_digest find_on_disk(npu_digest skeleton, step_match *match) {
 
 npu_status step_find(const npu_device *device, bool ask_compiler, step_match *match) {
     match->step = NULL;
-    if (!writes_a_cache()) return NPU_OK;
-    npu_digest skeleton = skeleton_of_snapshot(device->identity);
+    if (!step_first_cache()) return NPU_OK;
+    npu_digest skeleton = step_skeleton(device->identity);
     for (const npu_step *step = steps; step; step = step->next)
         if (npu_same(step->skeleton, skeleton) && matches(step, match)) return NPU_OK;
     npu_digest key = find_on_disk(skeleton, match);
     if (match->step || !ask_compiler) return NPU_OK;
 
-    npu_bytes described;
+    npu_bytes described = {0};
     npu_request request = snapshot_request();
     npu_status status = worker_find_step(device, &request, &described);
     const npu_step *step = status ? NULL : read_step(skeleton, described);
-    if (step && matches(step, match)) cache_store(device, key, "step", described);
+    if (step && matches(step, match)) status = cache_store(device, key, "step", described);
     free((void *)described.data);
     return status;
 }

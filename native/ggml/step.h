@@ -24,3 +24,9 @@ typedef struct {
 
 // Leaves match->step NULL if the snapshot is no step, or none that is known.
 npu_status step_find(const npu_device *device, bool ask_compiler, step_match *match);
+// Gives each group the same rung of its ladder of windows, as in a whole step's graphs.
+void step_align_windows(step_match *match);
+// The first tensor of the snapshot that may be a KV cache, or NULL.
+const wire_tensor *step_first_cache(void);
+// A digest of all in the snapshot that the token count and the context leave alone.
+npu_digest step_skeleton(npu_digest seed);

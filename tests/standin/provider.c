@@ -1,13 +1,15 @@
-// A stand-in for the one thing that QNN lacks on x86: registering shared memory. It wraps the real
-// HTP library that STANDIN_REAL_QNN names, and all computing stays there.
+// A stand-in for what QNN lacks on x86: shared memory, a chip to detect, spill-fill groups and
+// restarts. It wraps the real HTP library that STANDIN_REAL_QNN names, and all computing stays there.
 //
 // It reads QNN's structures by byte offset, so that it does not share a mistake with the plugin.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "standin.h"
 
@@ -18,8 +20,9 @@ enum { DESCRIPTOR_SIZE = 48, TABLE = 40, SLOTS = 64, MOST = 8192 };
 enum { INVALID_ARGUMENT = 8000, INVALID_HANDLE = 8001, ALREADY_REGISTERED = 8002, BAD_TENSOR = 6003 };
 enum {
     CONTEXT_FROM_BINARY = 13, CONTEXT_FREE = 14, FINALIZE = 19, GRAPH_RETRIEVE = 20, EXECUTE = 21,
-    REGISTER = 35, DEREGISTER = 36, DEVICE_CREATE = 40,
+    REGISTER = 35, DEREGISTER = 36, PLATFORM = 37, INFRASTRUCTURE = 39, DEVICE_CREATE = 40,
 };
+enum { RESTARTED = 1007 };
 
 typedef uint64_t (*function)(void *, void *, void *, void *, void *, void *, void *);
 
@@ -35,6 +38,8 @@ static function real[SLOTS];
 static registration registrations[MOST];
 static struct {
     void *graph, *context;
+    void *first; // of its spill-fill group
+    int is_dead; // since a restart
 } graphs[MOST];
 
 static uint64_t bytes_of(uint32_t data_type, uint32_t rank, const uint32_t *dimensions) {
@@ -106,9 +111,31 @@ static uint64_t mem_deregister(registration *const *handles, uint32_t count) {
     return 0;
 }
 
-static uint64_t context_from_binary(void *a, void *b, void *c, void *d, void *e, void *f, void *g) {
-    uint64_t error = (uint64_t)standin_fault("contextCreateFromBinary");
-    if (!error) error = real[CONTEXT_FROM_BINARY](a, b, c, d, e, f, g);
+// A restart ends every context and every vote.
+static uint64_t fault(const char *call) {
+    uint64_t error = (uint64_t)standin_fault(call);
+    for (int i = 0; error == RESTARTED && i < MOST; i++) graphs[i].is_dead = graphs[i].context != NULL;
+    if (error == RESTARTED) *standin_counter("corner") = 0;
+    return error;
+}
+
+static void *joining; // the first of the group of the context that was loaded last
+
+static uint64_t join_group(const void *option) {
+    const void *custom = AT(void *, option, 8);
+    if (AT(uint32_t, option, 0) != 0 || AT(uint32_t, custom, 0) != 2) return reject(5010, "no spill-fill group");
+    joining = AT(void *, custom, 8);
+    if (joining && !is_loaded(joining)) return reject(5010, "a group whose first context is gone");
+    if (!joining) *standin_counter("spill-fill bytes") = (long)AT(uint64_t, custom, 16);
+    ++*standin_counter(joining ? "groups joined" : "groups");
+    return 0;
+}
+
+static uint64_t context_from_binary(void *a, void *b, void **options, void *d, void *e, void *f, void *g) {
+    uint64_t error = fault("contextCreateFromBinary");
+    joining = NULL;
+    if (!error && options && !getenv("STANDIN_REAL_GROUPS")) error = join_group(options[0]), options = NULL;
+    if (!error) error = real[CONTEXT_FROM_BINARY](a, b, options, d, e, f, g);
     *standin_counter("contexts") += !error;
     return error;
 }
@@ -117,13 +144,14 @@ static uint64_t graph_retrieve(void *context, void *name, void **graph) {
     uint64_t error = real[GRAPH_RETRIEVE](context, name, graph, 0, 0, 0, 0);
     int i = 0;
     while (graphs[i].context) i++;
-    if (!error) graphs[i].graph = *graph, graphs[i].context = context;
+    if (!error) graphs[i].graph = *graph, graphs[i].context = context, graphs[i].first = joining, graphs[i].is_dead = 0;
     return error;
 }
 
 static uint64_t context_free(void *context, void *profile) {
     for (int i = 0; i < MOST; i++) {
         if (registrations[i].context == context) standin_violation("a context freed before its handles");
+        if (graphs[i].context && graphs[i].first == context) standin_violation("a group outlives its first context");
         if (graphs[i].context == context) graphs[i].graph = graphs[i].context = NULL;
     }
     ++*standin_counter("contexts freed");
@@ -153,28 +181,89 @@ static uint64_t resolve(const void *context, char *tensors, uint32_t count) {
 static uint64_t execute(void *graph, const void *inputs, uint32_t input_count, const void *outputs,
                         uint32_t output_count, void *profile, void *signal) {
     void *context = NULL;
-    for (int i = 0; i < MOST && !context; i++)
-        if (graphs[i].graph == graph) context = graphs[i].context;
+    for (int i = 0; i < MOST && !context; i++) {
+        if (graphs[i].graph != graph) continue;
+        if (graphs[i].is_dead) return reject(RESTARTED, "a graph from before a restart");
+        context = graphs[i].context;
+    }
     char *tensors = malloc((input_count + output_count) * TENSOR_SIZE);
     char *results = tensors + input_count * TENSOR_SIZE;
     memcpy(tensors, inputs, input_count * TENSOR_SIZE);
     memcpy(results, outputs, output_count * TENSOR_SIZE);
-    uint64_t error = resolve(context, tensors, input_count + output_count);
+    uint64_t error = fault("before"); // with no time spent on computing
+    if (!error) error = resolve(context, tensors, input_count + output_count);
     if (!error)
         error = real[EXECUTE](graph, tensors, (void *)(uintptr_t)input_count, results,
                               (void *)(uintptr_t)output_count, profile, signal);
     free(tensors);
     // A fault comes after the outputs were written, which is the worst moment for the caller.
-    return error ? error : (uint64_t)standin_fault("graphExecute");
+    return error ? error : fault("graphExecute");
 }
 
-#define FAULTY(name, slot, call)                                 \
-    static uint64_t name(void *a, void *b, void *c) {            \
-        uint64_t error = (uint64_t)standin_fault(call);          \
-        return error ? error : real[slot](a, b, c, 0, 0, 0, 0); \
+// With STANDIN_STALL, the compiler writes its process id to that file, and hangs inside QNN.
+static uint64_t finalize(void *graph, void *profile, void *signal) {
+    FILE *file = getenv("STANDIN_STALL") ? fopen(getenv("STANDIN_STALL"), "w") : NULL;
+    if (file) fprintf(file, "%d\n", getpid()), fclose(file);
+    while (file) pause();
+    uint64_t error = fault("graphFinalize");
+    return error ? error : real[FINALIZE](graph, profile, signal, 0, 0, 0, 0);
+}
+
+static uint64_t device_create(void *log, void *options, void *device) {
+    uint64_t error = fault("deviceCreate");
+    return error ? error : real[DEVICE_CREATE](log, options, device, 0, 0, 0, 0);
+}
+
+// The real library's description, of the chip that STANDIN_CHIP gives as "SoC VTCM architecture".
+static uint64_t platform(void *log, void **about) {
+    uint64_t error = real[PLATFORM](log, about, 0, 0, 0, 0, 0);
+    unsigned soc, vtcm, architecture;
+    if (error || sscanf(getenv("STANDIN_CHIP") ?: "69 8 79", "%u %u %u", &soc, &vtcm, &architecture) != 3) return error;
+    void *chip = AT(void *, AT(void *, *about, 16), 32);
+    AT(uint64_t, chip, 8) = vtcm, AT(uint32_t, chip, 16) = soc, AT(uint32_t, chip, 24) = architecture;
+    return 0;
+}
+
+// Votes are read here, and then go on to the real library.
+
+static function real_power[3];
+
+static uint64_t create_voter(void *device, void *core, void *voter) {
+    uint64_t error = real_power[0](device, core, voter, 0, 0, 0, 0);
+    *standin_counter("voters") += !error;
+    return error;
+}
+
+static uint64_t destroy_voter(void *voter) {
+    --*standin_counter("voters");
+    *standin_counter("corner") = *standin_counter("polling") = 0;
+    return real_power[1](voter, 0, 0, 0, 0, 0, 0);
+}
+
+static uint64_t vote(void *voter, void **options) {
+    uint64_t error = fault("setPowerConfig");
+    if (!error) error = real_power[2](voter, options, 0, 0, 0, 0, 0);
+    for (; !error && *options; options++) {
+        const uint32_t *words = *options;
+        if (words[0] == 3) *standin_counter("polling") = words[1];
+        if (words[0] != 1) continue;
+        if (words[1] != (uint32_t)(uintptr_t)voter || !words[2] || !words[9] || !words[13] || words[11] != words[15])
+            return reject(INVALID_ARGUMENT, "a vote for another voter, or for only some clocks");
+        *standin_counter("scaling") = words[3];
+        *standin_counter("corner") = words[15];
     }
-FAULTY(finalize, FINALIZE, "graphFinalize")
-FAULTY(device_create, DEVICE_CREATE, "deviceCreate")
+    return error;
+}
+
+static uint64_t infrastructure(void **found) {
+    static void *ours[5] = {NULL, create_voter, destroy_voter, vote};
+    uint64_t error = real[INFRASTRUCTURE](found, 0, 0, 0, 0, 0, 0);
+    if (error) return error;
+    memcpy(ours, *found, sizeof(uint32_t));
+    memcpy(real_power, (void **)*found + 1, sizeof real_power);
+    *found = ours;
+    return 0;
+}
 
 uint64_t QnnInterface_getProviders(void ***providers, uint32_t *count) {
     static void *provider[TABLE / sizeof(void *) + SLOTS], *list[] = {provider};
@@ -191,6 +280,8 @@ uint64_t QnnInterface_getProviders(void ***providers, uint32_t *count) {
     table[EXECUTE] = execute;
     table[REGISTER] = mem_register;
     table[DEREGISTER] = mem_deregister;
+    table[PLATFORM] = platform;
+    table[INFRASTRUCTURE] = infrastructure;
     table[DEVICE_CREATE] = device_create;
     *providers = list;
     *count = 1;

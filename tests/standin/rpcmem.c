@@ -35,6 +35,8 @@ long standin_fault(const char *call) {
     snprintf(name, sizeof name, "STANDIN_FAIL_%s", call);
     for (char *letter = name; *letter; letter++) *letter = (char)toupper(*letter);
     if (getenv(name)) return atol(getenv(name));
+    snprintf(name, sizeof name, "pass %s", call);
+    if (*standin_counter(name)) return --*standin_counter(name), 0;
     snprintf(name, sizeof name, "fail %s", call);
     long *once = standin_counter(name), code = *once;
     *once = 0;

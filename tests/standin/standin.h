@@ -14,5 +14,5 @@ long *standin_counter(const char *name);
 // Counts a broken rule. Returns 1.
 int standin_violation(const char *what);
 // The error that this call must return: always if STANDIN_FAIL_<CALL> is set, and once if the
-// counter "fail <call>" is.
+// counter "fail <call>" is, after as many calls as "pass <call>" says.
 long standin_fault(const char *call);

@@ -9,6 +9,7 @@ from support.places import ROOT, qnn_folder
 COUNTERS = (
     *("allocations", "frees", "registrations", "deregistrations", "contexts", "contexts freed"),
     *("violations", "bytes by handle", "bytes by client buffer"),
+    *("voters", "corner", "scaling", "polling", "groups", "groups joined", "spill-fill bytes"),
 )
 
 
@@ -48,5 +49,6 @@ def counts():
     return {name: _counter(name)[0] for name in COUNTERS}
 
 
-def fail_once(call, code):
+def fail_once(call, code, after=0):
+    _counter(f"pass {call}")[0] = after
     _counter(f"fail {call}")[0] = code
