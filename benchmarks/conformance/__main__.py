@@ -15,6 +15,9 @@ from benchmarks.conformance.programs import HOSTS, WORK
 from benchmarks.conformance.running import shuffled
 
 
+_RESULTS = WORK / "conformance"
+
+
 def _shard(_context: click.Context, _option: click.Parameter, text: str) -> Callable[[str], bool]:
     match = re.fullmatch(r"(\d+)/(\d+)", text)
     if not match or not 1 <= int(match[1]) <= int(match[2]):
@@ -29,7 +32,7 @@ def _sweep_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--shard", "in_shard", default="1/1", callback=_shard, help="Such as 1/4."),
         click.option("--again", type=click.Choice(["failed", "all"]), help="Do not resume these."),
         click.option("--patience", default=600.0, help="Seconds that one case may take."),
-        click.option("--results", "folder", type=path, default=WORK / "conformance"),
+        click.option("--results", "folder", type=path, default=_RESULTS),
         click.option("--write", "page", type=path, help="The page that gets the table."),
         click.argument("names", nargs=-1),
     ):
@@ -117,6 +120,17 @@ def archs_command(
         report.publish(page.expanduser(), f"models on {device}", report.architecture_table(sweep))
     if failed:
         raise click.ClickException(f"these failed: {', '.join(failed)}")
+
+
+@main.command("report")
+@click.argument("page", type=click.Path(exists=True, path_type=Path))
+def report_command(page: Path) -> None:
+    """Rewrites the tables in PAGE for which there are results. Runs nothing."""
+    for device in ("cpu", "htp"):
+        if (cases := ops.Sweep(HOSTS[3], device, _RESULTS)).results:
+            report.publish(page, f"ops on {device}", report.op_table(cases))
+        if (models := archs.Sweep(HOSTS[3], device, _RESULTS)).results:
+            report.publish(page, f"models on {device}", report.architecture_table(models))
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from benchmarks.conformance.running import Journal, Run, backend
 
 PROGRAM = "test-llama-archs"
 _DEBUG = ["-v", "5"]
+_CHECKS = ("against the CPU", "round trip", "mixed batch")
 _ROW_START = re.compile(r"\| *([\w.-]+)\| *([^|]+)\| *(Dense|MoE)\|")
 _ROW_END = re.compile(r" *(OK|FAIL|SKIP)[^|(]*(?:\(\w+\))? *(?:\(([^)]*)\))? *\|.*\|.*\|$")
 _SPLIT = re.compile(r"## SPLIT #(\d+): (\S+)")
@@ -43,11 +44,10 @@ def _rows(lines: Iterable[str]) -> Iterator[tuple[str, dict[str, Any]]]:
         elif (node := _NODE.search(line)) and count and device == "CPU":
             waiting.add(node[1])
         elif name and (end := _ROW_END.search(line)):
-            verdict = "FAIL" if "FAIL" in end[0] else end[1]
-            yield (
-                name,
-                {"verdict": verdict, "nmse": end[2], "splits": splits, "on_cpu": sorted(on_cpu)},
-            )
+            checks = zip(_CHECKS, end[0].split("|"), strict=False)
+            missed = [check for check, cell in checks if "FAIL" in cell]
+            row = {"verdict": "FAIL" if missed else end[1], "nmse": end[2], "missed": missed}
+            yield name, row | {"splits": splits, "on_cpu": sorted(on_cpu), "text": end[0]}
             name = ""
 
 

@@ -80,12 +80,11 @@ class Sweep:
     def ask_support(self, ops: Sequence[str] = ()) -> None:
         arguments = ["support", "-b", backend(self.device), *(["-o", ",".join(ops)] if ops else [])]
         run = Run(self.host, self.device, PROGRAM, arguments)
-        for line in run:
-            if match := _RESULT.match(line):
-                self.claims.add(match[2], claimed=match[3] == "SUPPORTED")
+        answers = [match for line in run if (match := _RESULT.match(line))]
         if run.status or not run.counters.get("compiler_starts"):
-            self.claims.path.unlink(missing_ok=True)
             raise RuntimeError(f"{PROGRAM} could not ask {backend(self.device)} what it supports")
+        for match in answers:
+            self.claims.add(match[2], claimed=match[3] == "SUPPORTED")
 
     def is_refused(self, case: Case) -> bool:
         return not self.claims.get(case.name, {"claimed": True})["claimed"]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from benchmarks.conformance import archs, ops
 from benchmarks.conformance.ops import Outcome
+from ggml_npu.lower import LOWERINGS
 
 _COLUMNS: dict[str, list[Outcome | None]] = {
     "Passed": [Outcome.PASSED],
@@ -17,7 +18,7 @@ _COLUMNS: dict[str, list[Outcome | None]] = {
     "No reference": [Outcome.UNCHECKED],
     "Not run": [Outcome.UNFINISHED, None],
 }
-_SEVERAL = "graphs of several ops"
+_OTHERS = "other cases, mostly graphs of several ops"
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -31,9 +32,10 @@ def op_table(sweep: ops.Sweep) -> str:
         if answer := sweep.claims.get(case.name):
             listed[case.op] += case.copies
             claimed[case.op] += case.copies * answer["claimed"]
+    named = sorted(listed or LOWERINGS.keys() & {case.op for case in sweep.cases})
     counts: defaultdict[str, Counter[Outcome | None]] = defaultdict(Counter)
     for case in sweep.cases:
-        counts[case.op if case.op in listed else _SEVERAL][sweep.outcome(case)] += case.copies
+        counts[case.op if case.op in named else _OTHERS][sweep.outcome(case)] += case.copies
     counts["**all**"] = sum(counts.values(), Counter())
 
     def row(op: str) -> list[object]:
@@ -41,11 +43,14 @@ def op_table(sweep: ops.Sweep) -> str:
         return [op, *(f"{n:,}" if n else "" for n in [counts[op].total(), *numbers])]
 
     taken = [op for op in listed if claimed[op]]
+    table = _table(["Op", "Cases", *_COLUMNS], map(row, ["**all**", *named, _OTHERS]))
+    if not listed:
+        return f"`support` mode has not been run.\n\n{table}"
     return (
         f"`support` mode: {claimed.total():,} of {listed.total():,} cases, in {len(taken)} of "
         f"{len(listed)} ops. For {sum(2 * claimed[op] >= listed[op] for op in taken)} of them it "
         "takes half of the cases or more.\n\n"
-    ) + _table(["Op", "Cases", *_COLUMNS], map(row, ["**all**", *sorted(listed), _SEVERAL]))
+    ) + table
 
 
 def architecture_table(sweep: archs.Sweep) -> str:
@@ -54,7 +59,13 @@ def architecture_table(sweep: archs.Sweep) -> str:
     notable = {name for name, row in rows.items() if row["verdict"] != "OK" or row["splits"] != 1}
     passed = [float(row["nmse"]) for row in rows.values() if row["verdict"] == "OK"]
     table = [
-        [name, row["verdict"], row["nmse"], row["splits"], ", ".join(row["on_cpu"])]
+        [
+            name,
+            " ".join([row["verdict"], *row.get("missed", ())]),
+            row["nmse"],
+            row["splits"],
+            ", ".join(row["on_cpu"]),
+        ]
         for name, row in rows.items()
         if name in notable or len(rows) < 50
     ]

@@ -56,7 +56,8 @@ class Run:
             "GGML_NPU_CACHE": str(cache),
             "GGML_NPU_CACHE_MB": "256",
             "GGML_NPU_STATS": str(stats),
-            "OMP_WAIT_POLICY": "passive",  # ggml's idle threads would spin while QNN works
+            "TMPDIR": str(stats.parent),  # test-llama-archs gives its files fixed names
+            "OMP_THREAD_LIMIT": "1",  # ggml's threads would spin while QNN works; use shards
             **self.variables,
         }
         if self.preload:
