@@ -14,7 +14,6 @@ from benchmarks.conformance.ops import Outcome
 from benchmarks.conformance.programs import HOSTS, WORK
 from benchmarks.conformance.running import shuffled
 
-
 _RESULTS = WORK / "conformance"
 
 
