@@ -22,6 +22,10 @@ static bool is_open(void) {
     return true;
 }
 
+void trace_open(void) {
+    if (settings.trace[0]) is_open();
+}
+
 // Readers accept a trace without this bracket, so that of a host that crashed is of use too.
 __attribute__((destructor)) static void finish(void) {
     if (!file || process != os_process_id()) return;

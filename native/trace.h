@@ -26,3 +26,6 @@ static inline void *trace_profile(const npu_device *device) {
 static inline void trace_profiled(const char *name, uint64_t start, const npu_device *device, void *profile) {
     if (trace_is_on()) trace_write(name, start, device, profile);
 }
+
+// Says at once if the file cannot be written: some hosts hide stderr while a model loads.
+void trace_open(void);

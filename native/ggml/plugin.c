@@ -3,6 +3,7 @@
 
 #include "../bundle.h"
 #include "../platform.h"
+#include "../trace.h"
 #include "compute.h"
 
 static npu_device *npu;
@@ -115,6 +116,7 @@ static npu_status attach(const void *caller) {
     buffer_type = buffer_type_start(npu, &device);
     registry.api_version = host.api_version;
     stats_enable(npu->name);
+    trace_open();
     return NPU_OK;
 }
 
