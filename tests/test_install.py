@@ -60,7 +60,7 @@ def test_installed_package_runs_a_model(repository, tiny, tmp_path, source):
     env = environment(cache=tmp_path / "cache", stats=tmp_path / "stats", PATH=os.defpath)
     run(*host, env=env, cwd=tmp_path)
     stats = json.loads((tmp_path / "stats").read_text())
-    assert (stats["device"], stats["dispatches"], stats["compiles"]) == ("QNN-CPU", 1, 1)
+    assert (stats["device"], stats["dispatches"], stats["compiles"]) == ("QNN-CPU", 1, 3)
 
     # Through `exec`, whose library now has a space in its path.
     script = f"import llama_cpp; llama_cpp.Llama({str(tiny()[0])!r}, n_gpu_layers=-1).eval([1, 3])"

@@ -22,9 +22,11 @@ def main(sections: tuple[str, ...]) -> None:
         click.echo(f"Measuring {name}", err=True)
         with tempfile.TemporaryDirectory() as folder:
             (saved / f"{name}.json").write_text(json.dumps(SECTIONS[name](Path(folder))))
-    if missing := [name for name in SECTIONS if not (saved / f"{name}.json").exists()]:
+    results = {path.stem: json.loads(path.read_text()) for path in saved.glob("*.json")}
+    # The page can do without the two that need a quiet machine.
+    if missing := sorted(SECTIONS.keys() - results.keys() - {"chats", "wall_clock"}):
         raise click.ClickException(f"the page also needs {', '.join(missing)}.")
-    write_page({name: json.loads((saved / f"{name}.json").read_text()) for name in SECTIONS})
+    write_page(results)
 
 
 if __name__ == "__main__":

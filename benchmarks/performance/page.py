@@ -14,6 +14,7 @@ from benchmarks.performance.shape import LAYERS
 DOCS = Path(__file__).parents[2] / "docs"
 _TEMPLATE = Path(__file__).with_name("page.md")
 _FORMS = {"peer": "ONNX Runtime", "packed": "Packed", "f16": "f16", "per op": "Per op"}
+_MISSING = "These figures have not been measured."
 Row = Sequence[object]
 
 
@@ -27,9 +28,9 @@ def write_page(results: Mapping[str, Any]) -> None:
         **{soc: _estimates(results["estimates"][soc]) for soc in SOCS},
         bandwidth=results["host"]["bandwidth_gb_s"],
         host=results["host"],
-        chats=results["chats"],
+        chats=_chats(results["chats"][0]) if "chats" in results else _MISSING,
         scaling=results["scaling"],
-        wall_clock=_wall_clock(results["wall_clock"]),
+        wall_clock=_wall_clock(results["wall_clock"]) if "wall_clock" in results else _MISSING,
     )
     (DOCS / "performance.md").write_text(text)
 
@@ -66,32 +67,30 @@ def _targets(results: Mapping[str, Any]) -> Iterable[Row]:
         yield most(name, "estimated", ours["estimated_us"] / ours["floor_us"], limit)
     worst = max(row["estimated_us"] / row["exact_us"] for row in results["padding"])
     yield most("Worst cost of padding", "estimated", worst, 2.5)
-    host, (first, second), (few, many) = results["host"], results["chats"], results["scaling"]
-    share = host["host_us"] / host["estimated_us"]
+    share = results["host"]["host_us"] / results["host"]["estimated_us"]
     yield most("Host time over device time, a SmolLM2 token", "measured / estimated", share, 0.1)
-    yield most("Graphs compiled in a chat", "measured", first["compiles"], 12)
-    yield most("Graphs compiled in a second chat", "measured", second["compiles"], 0)
-    yield most(
-        "Memory after a chat over after its first answer",
-        "measured",
-        first["last_mb"] / first["first_mb"],
-        1.25,
-    )
-    qnn, ggml = results["wall_clock"]["qnn"], results["wall_clock"]["ggml"]
-    yield most(
-        "QNN-CPU's warm start over ggml's",
-        "measured",
-        qnn["first_token_s"] / ggml["first_token_s"],
-        3,
-    )
-    yield least(
-        "QNN-CPU's decode speed over ggml's", "measured", ggml["decode_s"] / qnn["decode_s"], 0.7
-    )
-    yield least(
-        "QNN-CPU's prefill speed over ggml's", "measured", ggml["prefill_s"] / qnn["prefill_s"], 1
-    )
+    few, many = results["scaling"]
     for key, name in (("seconds", "time"), ("megabytes", "memory")):
         yield most(f"Compile {name} for ten times the layers", "measured", many[key] / few[key], 12)
+    if "chats" in results:
+        first, second = results["chats"]
+        growth = first["last_mb"] / first["first_mb"]
+        yield most("Graphs compiled in a chat", "measured", first["compiles"], 12)
+        yield most("Graphs compiled in a second chat", "measured", second["compiles"], 0)
+        yield most("Memory after a chat over after its first answer", "measured", growth, 1.25)
+    if "wall_clock" in results:
+        qnn, ggml = results["wall_clock"]["qnn"], results["wall_clock"]["ggml"]
+        speed = {key: ggml[key] / qnn[key] for key in qnn}
+        yield most("QNN-CPU's warm start over ggml's", "measured", 1 / speed["first_token_s"], 3)
+        yield least("QNN-CPU's decode speed over ggml's", "measured", speed["decode_s"], 0.7)
+        yield least("QNN-CPU's prefill speed over ggml's", "measured", speed["prefill_s"], 1)
+
+
+def _chats(chat: Mapping[str, float]) -> str:
+    return (
+        f"Resident memory, KV cache included, was {chat['first_mb']:,.0f} MB after the first "
+        f"answer and {chat['last_mb']:,.0f} MB after all {chat['tokens']:,} tokens."
+    )
 
 
 def _estimates(forms: Mapping[str, Any]) -> str:
