@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ggml_npu import runtime
 from ggml_npu.errors import NpuError
 from ggml_npu.hosts.bindings import load_into
-from ggml_npu.hosts.tensors import Ggml
+
+if TYPE_CHECKING:
+    from ggml_npu.hosts.tensors import Ggml
 
 _LOG_ERROR = 4
 _LogCallback = c.CFUNCTYPE(None, c.c_int, c.c_char_p, c.c_void_p)
@@ -53,7 +55,9 @@ def bindings() -> Any:
     return llama_cpp
 
 
-def ggml() -> Ggml:
+def ggml() -> "Ggml":
+    from ggml_npu.hosts.tensors import Ggml  # slow to import
+
     return Ggml(bindings().llama_cpp._lib)
 
 
