@@ -17,7 +17,7 @@ _WIDTH = 1024
 @json_flag
 @settings()
 def doctor(program: tuple[str, ...], report: bool, as_json: bool) -> None:
-    """Check this machine, run a small graph, and print the fix for each failure.
+    """Check this machine, and print the fix for each failure.
 
     \b
     To check your own llama.cpp too:
