@@ -17,30 +17,24 @@ from gguf import quants
 from ggml_npu import runtime
 from ggml_npu.errors import NpuError
 from ggml_npu.hosts.bindings import register
+from ggml_npu.hosts.tensors import Ggml, InitParams
 
 _WEIGHTS = 1
 _MOST_RUNS, _MOST_SECONDS = 200, 0.5
 
 
-class _InitParams(c.Structure):
-    _fields_ = (("size", c.c_size_t), ("memory", c.c_void_p), ("no_alloc", c.c_bool))
-
-
 def measure(package: str, width: int) -> dict[str, Any]:
     """Multiplies a square Q4_0 matrix by a vector."""
     module = import_module(f"{package}.{package}")
-    name, ggml = register(), module.lib if package == "ggml" else module._lib
-
-    def call(function: str, *arguments: Any) -> Any:
-        words = [c.c_void_p(each) if isinstance(each, int) else each for each in arguments]
-        return c.CFUNCTYPE(c.c_void_p, *map(type, words))((f"ggml_{function}", ggml))(*words) or 0
+    name, ggml = register(), Ggml(module.lib if package == "ggml" else module._lib)
+    call = ggml.call
 
     random = np.random.default_rng(0)
     blocks = quants.quantize(random.standard_normal((width, width), np.float32), Type.Q4_0)
     values, result = random.standard_normal(width, np.float32), np.zeros(width, np.float32)
 
     backend = call("backend_init_by_name", c.c_char_p(name.encode()), 0)
-    weights, rest = (call("init", _InitParams(1 << 20, None, True)) for _ in range(2))
+    weights, rest = (call("init", InitParams(1 << 20, None, True)) for _ in range(2))
     weight = call("new_tensor_2d", weights, int(Type.Q4_0), width, width)
     x = call("new_tensor_1d", rest, int(Type.F32), width)
     y, graph = call("mul_mat", rest, weight, x), call("new_graph", rest)
@@ -65,7 +59,7 @@ def measure(package: str, width: int) -> dict[str, Any]:
     call("backend_tensor_get", y, result.ctypes.data, 0, result.nbytes)
     expected = quants.dequantize(blocks, Type.Q4_0).astype(np.float64) @ values
     return {
-        "ggml": c.string_at(call("version")).decode(),
+        "ggml": ggml.text("version"),
         "nmse": float(((result - expected) ** 2).sum() / (expected**2).sum()),
         "execute_us": float(np.median(times)),
         "runs": len(times),
