@@ -83,7 +83,8 @@ class Compiler:
         if not g or not g.ports.outputs:
             return [wire.write_manifest([], None)]
 
-        what = f"{len(_nodes(snapshot))} ops for {target.name}"
+        count = len(_nodes(snapshot))
+        what = f"{count} op{'s' * (count != 1)} for {target.name}"
         if scope:
             what += f", for contexts up to {max(programs[-1].bucket.windows)}"
         progress(f"compiling {what}")

@@ -1,17 +1,20 @@
 #include "bundle.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "build_id.h"
 #include "cache.h"
 #include "executable.h"
 #include "platform.h"
+#include "wire.h"
 
 #define LABEL_NAME "ggml-npu.bundle" // ggml_npu/cache.py knows it too
 
 npu_bundle bundle;
 
 static struct {
+    uint64_t format; // first in every version
     npu_digest identity;
     uint32_t soc, vtcm_mb, for_hardware, max_nodes;
     char device[16], build[64], version[32], compiler[72], forms[1024];
@@ -25,9 +28,11 @@ static npu_status read_label(void) {
     cache_entry entry;
     NPU_TRY(entry_open(label_path, NULL, &entry));
     bool is_whole = entry.content.size == sizeof label;
-    if (is_whole) memcpy(&label, entry.content.data, sizeof label);
+    memcpy(&label, entry.content.data, entry.content.size < sizeof label ? entry.content.size : sizeof label);
     cache_close(&entry);
     END(label.device), END(label.build), END(label.version), END(label.compiler), END(label.forms), END(label.cpu_ops);
+    if (label.format != WIRE_VERSION)
+        return npu_fail("it has format %" PRIu64 ", and this ggml-npu reads format %d", label.format, WIRE_VERSION);
     return is_whole && label.max_nodes ? NPU_OK : npu_fail("%s is damaged", label_path);
 }
 
@@ -52,9 +57,6 @@ static npu_status check_target(const npu_device *device) {
                         settings_soc_text(device->soc, ours));
     if (strncmp(label.build, device->build, sizeof label.build - 1))
         return npu_fail("it was compiled with QNN %s, and this is QNN %s", label.build, device->build);
-    if (strcmp(label.compiler, NPU_COMPILER_ID))
-        return npu_fail("it was compiled by ggml-npu %s (%.8s), and this is %s (%.8s)", label.version,
-                        label.compiler, NPU_VERSION, NPU_COMPILER_ID);
     if (label.vtcm_mb > device->vtcm_mb)
         return npu_fail("it needs %u MB of VTCM, and this NPU has %u (see --vtcm-mb)", label.vtcm_mb, device->vtcm_mb);
     return NPU_OK;
@@ -65,6 +67,11 @@ static npu_status open_to_write(const npu_device *device) {
     executable_mode = NPU_COMPILE_ONLY;
     if (os_exists(label_path)) {
         npu_status status = check_target(device);
+        // Any later build runs a bundle. But its steps describe the graphs of one compiler alone.
+        if (!status && strcmp(label.compiler, NPU_COMPILER_ID))
+            return npu_fail("cannot add to the bundle in %s: it was compiled by ggml-npu %s (%.8s), and this is %s "
+                            "(%.8s). Choose an empty folder.", settings.cache, label.version, label.compiler,
+                            NPU_VERSION, NPU_COMPILER_ID);
         if (!status && (!npu_same(label.identity, device->identity) || label.max_nodes != settings.max_nodes ||
                         label.for_hardware != is_for_hardware(device) || strcmp(label.cpu_ops, settings.cpu_ops)))
             status = "it was compiled with other settings";
@@ -72,7 +79,7 @@ static npu_status open_to_write(const npu_device *device) {
         return npu_fail("cannot add to the bundle in %s: %s. Repeat its options, or choose an empty folder.",
                         settings.cache, status);
     }
-    label.identity = device->identity;
+    label.identity = device->identity, label.format = WIRE_VERSION;
     label.soc = device->soc, label.vtcm_mb = device->vtcm_mb;
     label.for_hardware = is_for_hardware(device), label.max_nodes = (uint32_t)settings.max_nodes;
     NPU_FORMAT(label.device, "%s", device->name);

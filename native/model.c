@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "context.h"
 #include "platform.h"
 #include "readwrite.h"
 
@@ -15,7 +16,7 @@ struct npu_graph {
 
 struct npu_model {
     npu_device *device;
-    void *context;
+    npu_context context;
     npu_graph *graphs;
 };
 
@@ -67,12 +68,9 @@ void npu_free(void *data, size_t size, int file) {
 static npu_status open_model(const char *kind, const void *binary, size_t size, npu_model **model) {
     npu_model opened = {0};
     NPU_TRY(start(kind, &opened.device));
-    const npu_device *device = opened.device;
-    qnn_error error = device->api->context_from_binary(device->backend, device->handle, NULL, binary, size,
-                                                       &opened.context, NULL);
-    NPU_TRY(qnn_check(error, "load it"));
+    NPU_TRY(context_open(opened.device, (npu_bytes){binary, size}, 0, NULL, &opened.context));
     if (!(*model = malloc(sizeof opened))) {
-        device->api->context_free(opened.context, NULL);
+        context_close(opened.device, &opened.context);
         return npu_out_of_memory(sizeof opened);
     }
     **model = opened;
@@ -102,7 +100,7 @@ static npu_status open_ports(const npu_model *model, npu_graph *graph, const qnn
     npu_status status = readwrite_open(&graph->ports, model->device, wires, count, (npu_bytes){0});
     free(wires);
     if (status) return status;
-    graph->ports.context = model->context;
+    graph->ports.context = model->context.handle;
     memcpy(graph->ports.tensors, tensors, count * sizeof *tensors);
     return NPU_OK;
 }
@@ -117,7 +115,8 @@ static npu_status add_graph(npu_model *model, const char *name, const qnn_tensor
     graph->memories = calloc(count, sizeof *graph->memories);
     if (!graph->spans || !graph->memories) return npu_out_of_memory(count * sizeof *graph->spans);
     NPU_TRY(open_ports(model, graph, tensors, dense, count));
-    return qnn_check(model->device->api->graph_retrieve(model->context, name, &graph->handle), "find its graph");
+    return qnn_check(model->device->api->graph_retrieve(model->context.handle, name, &graph->handle),
+                     "find its graph");
 }
 
 npu_status npu_model_graph(npu_model *model, const char *name, const void *tensors, const npu_binding *dense,
@@ -133,7 +132,7 @@ void npu_model_close(npu_model *model) {
         free(graph->spans);
         free(graph->memories);
     }
-    model->device->api->context_free(model->context, NULL);
+    context_close(model->device, &model->context);
     free(model);
     os_unlock();
 }

@@ -1,4 +1,6 @@
 // What the plugin and the compiler exchange. ggml_npu/wire.py is the other side.
+// Bundles store these structures, and keys made from them, so a change needs a new WIRE_VERSION and
+// a way to read the old one. tests/samples has a bundle of each.
 #pragma once
 
 #include "base.h"

@@ -125,3 +125,16 @@ def test_quantisation_rounds_saturates_and_checks():
     for arguments in [(0,), (np.nan,), (1, 0.5), ((1, 2),), (1, 0, 0), ((1, 2), (1, 2, 3), 0)]:
         with pytest.raises(ValueError):
             Quantization(*arguments)
+
+
+def test_gather_of_short_integer_rows(start, target):
+    """HTP's own Gather misreads them."""
+
+    def run(table, rows):
+        g = Builder()
+        x, indices = g.input(table.shape, "i4"), g.input(rows.shape, "i4")
+        with g.build(g.gather(x, indices, -2)) as model:
+            return model.infer(table, rows)["output"]
+
+    table, rows = np.arange(2 * 40 * 4, dtype="i4").reshape(2, 40, 4), np.int32([39, 0, 7, 7, 21])
+    assert_array_equal(start(target)(run, table, rows), table[:, rows])

@@ -8,8 +8,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import test_device
 from support.places import COMMAND, ROOT, environment, llama_cpp, qnn_folder
 from support.standin import compile_c
+
+from ggml_npu import runtime
 
 NATIVE = ROOT / "native"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
@@ -27,26 +30,39 @@ def build(folder, *options):
 
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
-    library = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
-    if not Path(library).is_absolute():
+    """The plugin, and the settings that a host needs to load it."""
+    libraries = [
+        subprocess.check_output(["cc", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")  # ASan must find C++ exceptions as it starts
+    ]
+    if not Path(libraries[0]).is_absolute():
         pytest.skip("the C compiler has no sanitizers")
-    flags = f"-DCMAKE_C_FLAGS=-g {' '.join(SANITIZE)}"
-    return build(tmp_path_factory.mktemp("sanitized"), flags), library
+    folder = tmp_path_factory.mktemp("sanitized")
+    python = folder / "python"  # the compiler is not what is checked
+    python.write_text(f'#!/bin/sh\nunset LD_PRELOAD\nexec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    return build(folder, f"-DCMAKE_C_FLAGS=-g {' '.join(SANITIZE)}"), {
+        "python": python,
+        "LD_PRELOAD": " ".join(libraries),
+        "ASAN_OPTIONS": "alloc_dealloc_mismatch=0:new_delete_type_mismatch=0",
+        "LSAN_OPTIONS": "exitcode=0",
+    }
+
+
+def our_leaks(log, plugin):
+    """A leak is ours if our code called the allocator. QNN and the hosts have their own."""
+    callers = [line for line in log.splitlines() if line.lstrip().startswith("#1 ")]
+    return [line for line in callers if str(NATIVE) in line or plugin.name in line]
 
 
 @sanitizers
 def test_a_model_runs_clean_under_the_sanitizers(sanitized, tiny, tmp_path):
-    plugin, runtime = sanitized
-    python = tmp_path / "python"  # the compiler is not what is checked
-    python.write_text(f'#!/bin/sh\nunset LD_PRELOAD\nexec "{sys.executable}" "$@"\n')
-    python.chmod(0o755)
+    plugin, settings = sanitized
     variables = environment(
         **{"device": "cpu", "cache": tmp_path / "cache", "stats": tmp_path / "stats"},
-        **{"python": python, "qnn_dir": qnn_folder()},
+        **settings | {"LD_PRELOAD": settings["LD_PRELOAD"].split()[0]},  # it has its own libstdc++
+        qnn_dir=qnn_folder(),
         GGML_BACKEND_PATH=plugin,
-        LD_PRELOAD=runtime,
-        ASAN_OPTIONS="alloc_dealloc_mismatch=0:new_delete_type_mismatch=0",
-        LSAN_OPTIONS="exitcode=0",
     )
     command = [llama_cpp("bin/llama-completion"), "-m", tiny()[0], "-dev", "QNN-CPU", "-c", "256"]
     command += ["-p", "a " * 140, "-n", "4", "--ignore-eos", "-t", "1"]
@@ -55,9 +71,25 @@ def test_a_model_runs_clean_under_the_sanitizers(sanitized, tiny, tmp_path):
         assert result.returncode == 0, result.stderr
         stats = json.loads((tmp_path / "stats").read_text())
         assert (stats["dispatches"] > 4, stats["compiles"] > 0) == (True, compiles)
-        # A leak is ours if our code called the allocator. QNN and llama.cpp have their own.
-        callers = [line for line in result.stderr.splitlines() if line.lstrip().startswith("#1 ")]
-        assert not [line for line in callers if str(NATIVE) in line or plugin.name in line]
+        assert not our_leaks(result.stderr, plugin)
+
+
+@sanitizers
+def test_a_devices_life_is_clean_under_the_sanitizers(sanitized, start, shared_memory, tiny):
+    """Mem handles, votes, spill-fill groups and restarts, on the stand-ins."""
+    (plugin, settings), hosts = sanitized, []
+
+    def board(**more):
+        hosts.append(start(**shared_memory | settings | more))
+        hosts[-1](lambda: setattr(runtime, "plugin_path", lambda: plugin))
+        return hosts[-1]
+
+    test_device.test_a_restart_keeps_the_kv_cache(board, tiny)
+    test_device.test_contexts_share_a_spill_fill_buffer(board)
+    for host in hosts:
+        assert str(plugin) in Path(f"/proc/{host.process.pid}/maps").read_text()
+        assert host.close() == 0, host.stderr[-2000:]
+        assert not our_leaks(host.stderr, plugin)
 
 
 @sanitizers

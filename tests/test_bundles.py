@@ -9,7 +9,7 @@ import subprocess
 import pytest
 from support import llama, standin
 from support.graphs import counted
-from support.places import COMMAND, environment, llama_cpp, qnn_folder
+from support.places import COMMAND, ROOT, environment, llama_cpp, qnn_folder
 from test_cli import assert_one_message
 from test_models import TOLERANCE
 from test_steps import lengths
@@ -66,6 +66,17 @@ def test_unseen_lengths_need_no_python(start, tiny, bundle):
     assert result.counts["dispatches"] >= result.counts["splits"] == 8
     assert (result.counts["loads"], result.counts["compiler_starts"]) == (10, 0)
     assert contents(bundle) == before
+
+
+def test_a_bundle_of_an_earlier_build_still_runs(cli, start, tmp_path):
+    """Another compiler made this one, with `compile model.gguf --device cpu -c 256 -o bundle`."""
+    shutil.unpack_archive(ROOT / "tests" / "samples" / "bundle-format-2.tar.xz", tmp_path)
+    model, bundle = tmp_path / "model.gguf", tmp_path / "bundle"
+    host = start(cache=bundle, **NO_PYTHON)
+    result = host(llama.compare_script, (model, model), lengths(23, 1, 150), n_ctx=256)
+    assert (result.error <= TOLERANCE["cpu"], result.counts["splits"]) == (True, 3)
+    added = cli("compile", model, "--device", "cpu", "-o", bundle)
+    assert_one_message(added, 1, "compiled by ggml-npu 0.1.0", "empty folder")
 
 
 def test_a_refusal_holds_at_unseen_lengths(cli, start, tiny, tmp_path):

@@ -93,6 +93,16 @@ def test_power_is_voted_for_while_a_graph_is_loaded(board, power, expected):
     assert "ggml-npu: " not in host.stderr  # so the real library took the vote
 
 
+def test_the_librarys_models_vote_too(board):
+    def while_loaded():
+        g = ggml_npu.Builder()
+        with g.build(g.sigmoid(g.input([4], "f4"))):
+            return vote()
+
+    host = board()
+    assert (host(while_loaded)[:2], host(vote)[:2]) == ((1, 0xA0), (0, 0))
+
+
 @pytest.mark.parametrize("name", ["power", "memory", "bundling", "vtcm_mb", "context_mb"])
 def test_a_wrong_setting(cli, name):
     assert_one_message(cli("exec", "true", **{name: "most"}), 2, f"GGML_NPU_{name.upper()}", "most")

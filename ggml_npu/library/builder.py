@@ -14,6 +14,7 @@ from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.library import native
 from ggml_npu.library.child import child_for
 from ggml_npu.library.model import Model
+from ggml_npu.lower.idioms import look_up
 from ggml_npu.qnn import abi, builder
 from ggml_npu.qnn.graph import Graph, Op, Value
 from ggml_npu.qnn.quantization import Quantization
@@ -57,6 +58,9 @@ class Builder(builder.Builder):
         """An intermediate tensor, to be one of the outputs of a `multi_op`."""
         lengths = tuple(map(operator.index, shape))
         return _checked(Value(lengths, np.dtype(dtype), quantization=quantization))
+
+    def gather(self, x: Value, indices: Value, axis: int = 0) -> Value:
+        return look_up(self, x, indices, builder.checked_axis(x, axis))
 
     # Finishing
 

@@ -23,7 +23,7 @@ def look_up(g: Builder, x: Value, indices: Value, axis: int = 0) -> Value:
     """Gathers. HTP misreads int32 rows of 2, 4 or 8 elements, so there they get one more."""
     length = math.prod(x.shape[axis + 1 :])
     if not (g.target.is_htp and x.dtype == np.int32 and length in (2, 4, 8)):
-        return g.gather(x, indices, axis)
+        return Builder.gather(g, x, indices, axis)
     longer = pad(g, g.reshape(x, (-1, x.shape[axis], length)), 2, 0, 1)
     rows = g.slice(g.gather(longer, g.reshape(indices, [-1]), 1), 2, 0, length)
     return g.reshape(rows, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))

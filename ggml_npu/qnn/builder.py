@@ -123,7 +123,7 @@ class Builder:
         return self.op("Reshape", [x], target)
 
     def permute(self, x: Value, order: Sequence[int]) -> Value:
-        order = [_axis(x, axis) for axis in order]
+        order = [checked_axis(x, axis) for axis in order]
         if sorted(order) != list(range(len(x.shape))):
             raise ValueError(f"{order} does not name each axis of {x.shape} once")
         if earlier := self._made_by(x, "Transpose"):
@@ -149,7 +149,7 @@ class Builder:
     def concat(self, parts: Sequence[Value], axis: int) -> Value:
         if len(parts) == 1:
             return parts[0]
-        axis = _axis(parts[0], axis)
+        axis = checked_axis(parts[0], axis)
         shape = _with(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
         return self.op("Concat", parts, shape, axis=axis)
 
@@ -161,7 +161,7 @@ class Builder:
         return self.op("Tile", [x], shape, multiples=multiples)
 
     def gather(self, x: Value, indices: Value, axis: int = 0) -> Value:
-        axis = _axis(x, axis)
+        axis = checked_axis(x, axis)
         shape = x.shape[:axis] + indices.shape + x.shape[axis + 1 :]
         return self.op("Gather", [x, indices], shape, axis=np.int32(axis))
 
@@ -215,7 +215,7 @@ class Builder:
 
     def reduce(self, type: str, x: Value, axis: int = -1) -> Value:
         """`ReduceSum`, `ReduceMean`, `ReduceMax` and the like. The axis stays, with length 1."""
-        axis = _axis(x, axis)
+        axis = checked_axis(x, axis)
         return self.op(type, [x], _with(x.shape, axis, 1), axes=[axis], keep_dims=True)
 
     def matmul(self, a: Value, b: Value, transpose_b: bool = False) -> Value:
@@ -230,7 +230,7 @@ class Builder:
         return self.reshape(product, _with(x.shape, len(x.shape) - 1, weight.shape[0]))
 
 
-def _axis(x: Value, axis: int) -> int:
+def checked_axis(x: Value, axis: int) -> int:
     if not -len(x.shape) <= axis < len(x.shape):
         raise ValueError(f"the shape {x.shape} has no axis {axis}")
     return axis % len(x.shape)
