@@ -26,9 +26,9 @@ class Tiny:
     name: str = ""
     gains: tuple = ()  # pairs of a weight's name, such as "blk.1.ffn_up", and a factor for it
 
-    def write(self, path, expanded=False):
-        """With `expanded`, the same weights are stored as F32."""
-        writer = gguf.GGUFWriter(path, self.architecture)
+    def write(self, path, expanded=False, tensors_per_file=0):
+        """With `expanded`, the same weights are stored as F32. Returns the first file."""
+        writer = gguf.GGUFWriter(path, self.architecture, split_max_tensors=tensors_per_file)
         self._describe(writer)
         random, types = np.random.default_rng(self.seed), itertools.cycle(self.types)
         for name, shape in self._shapes():
@@ -46,7 +46,7 @@ class Tiny:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        return path
+        return writer.format_shard_names(path)[0]
 
     def _describe(self, writer):
         if self.name:
