@@ -98,6 +98,21 @@ def test_only_small_errors_count_as_near(complaints, near):
     assert ops.is_near(complaints) == near
 
 
+def test_cases_that_share_a_name_get_their_worst_result(tmp_path, monkeypatch):
+    sweep = ops.Sweep(HOSTS[3], "cpu", tmp_path)
+    case = next(case for case in sweep.cases if case.copies == 2)
+    lines = [f"  {case.name}: {verdict}" for verdict in ("OK", "FAIL")]
+    monkeypatch.setattr(Run, "__iter__", lambda _: iter(lines))
+    sweep.run([case])
+    assert sweep.outcome(case) == Outcome.FAILED
+
+
+def test_a_tie_between_two_f8_numbers_is_no_failure(tmp_path):
+    sweep = ops.Sweep(HOSTS[3], "htp", tmp_path)
+    sweep.run(cases := [case for case in sweep.cases if case.name.startswith("ADD(type=f8")])
+    assert cases and all(sweep.outcome(case) in ops.GOOD for case in cases)
+
+
 def conformance(folder, *arguments, **settings):
     command = [sys.executable, "-m", "benchmarks.conformance", "ops", "--results", folder]
     return subprocess.run(

@@ -16,7 +16,8 @@ from benchmarks.conformance.running import Journal, Run, backend, shuffled
 PROGRAM = "test-backend-ops"
 NEAR = 2e-5  # an NMSE that fp16 arithmetic explains
 SMALL = 300_000  # the work of a case that the HTP simulator finishes in about a second
-_BATCH_CASES, _BATCH_WORK = 250, 300_000_000
+_BATCH_CASES, _BATCH_WORK = 250, 5_000_000_000
+_SLOW_TO_START = re.compile(r"=iq[123]_")  # each process first builds these encoders' tables
 
 _RESULT = re.compile(r"(.*)  (\w+\(.*\)): (OK|FAIL|SUPPORTED|NOT SUPPORTED|not supported.*)$")
 _ERROR = re.compile(r"\[\w+\] ERR = ([\d.]+) > ([\d.]+) ")
@@ -33,13 +34,14 @@ class Outcome(StrEnum):
 
 
 GOOD = (Outcome.PASSED, Outcome.NEAR, Outcome.ROUNDED)
+_BY_GRAVITY = (Outcome.REFUSED, Outcome.UNCHECKED, *GOOD, Outcome.FAILED)
 
 
 @dataclass(frozen=True)
 class Case:
     name: str
     work: int
-    copies: int  # upstream lists some cases more than once
+    copies: int  # cases that upstream gives this name; the worst result counts for all
 
     @property
     def op(self) -> str:
@@ -97,7 +99,7 @@ class Sweep:
     def run(self, cases: Sequence[Case]) -> None:
         """The smallest first, so that a sweep that is cut short has covered the most."""
         done = 0
-        for batch in _batches(sorted(cases, key=lambda case: case.work)):
+        for batch in _batches(cases):
             misses = {}
             for case, outcome, detail in self._results(batch):
                 if outcome == Outcome.FAILED and self.device == "htp" and _may_not_fit(detail):
@@ -127,22 +129,26 @@ class Sweep:
         while waiting:
             arguments = ["test", "-b", backend(self.device), "-o", ",".join(waiting)]
             run = Run(self.host, self.device, PROGRAM, arguments, self.patience, preload)
-            log = ""
+            log, seen = "", defaultdict[str, list[tuple[Outcome, str]]](list)
             for line in run:
                 if not (match := _RESULT.match(line)):
                     log = line if line.startswith("ggml-npu: ") or not log else log
                     continue
-                if case := waiting.pop(match[2], None):
+                if case := waiting.get(match[2]):
                     outcome = self._classify(match[3], match[1])
                     detail = f"{match[1]} {log if outcome == Outcome.FAILED else ''}"
-                    yield case, outcome, detail.strip()[:500]
+                    seen[case.name].append((outcome, detail.strip()[:500]))
+                    if len(seen[case.name]) == case.copies:
+                        worst = max(seen[case.name], key=lambda each: _BY_GRAVITY.index(each[0]))
+                        yield waiting.pop(case.name), *worst
                 log = ""
             self.dispatches += run.counters.get("dispatches", 0)
             if waiting:
                 if run.status >= 0:
                     raise RuntimeError(f"{PROGRAM} did not run {next(iter(waiting))}: {log}")
                 outcome = Outcome.UNFINISHED if run.stalled else Outcome.FAILED
-                yield waiting.pop(next(iter(waiting))), outcome, f"signal {-run.status} {log}"
+                running = min(waiting, key=seen.__contains__)
+                yield waiting.pop(running), outcome, f"signal {-run.status} {log}"
 
     def _classify(self, verdict: str, complaints: str) -> Outcome:
         if verdict.startswith("not supported"):
@@ -164,12 +170,15 @@ def _may_not_fit(detail: str) -> bool:
     return not is_copy and not detail.startswith("signal")
 
 
-def _batches(cases: Sequence[Case]) -> Iterator[list[Case]]:
-    batch: list[Case] = []
-    for case in cases:
+def _batches(cases: Sequence[Case]) -> list[list[Case]]:
+    batches: list[list[Case]] = []
+    filling: dict[bool, list[Case]] = {}
+    for case in sorted(cases, key=lambda case: case.work):
+        kind = bool(_SLOW_TO_START.search(case.name))
+        batch = filling.setdefault(kind, [])
+        if not batch:
+            batches.append(batch)
         batch.append(case)
         if len(batch) == _BATCH_CASES or sum(each.work for each in batch) > _BATCH_WORK:
-            yield batch
-            batch = []
-    if batch:
-        yield batch
+            del filling[kind]
+    return batches

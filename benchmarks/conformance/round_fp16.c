@@ -1,6 +1,7 @@
 // Preloaded into test-backend-ops, to tell whether a case fails only because its data does not fit
 // fp16. Both backends get inputs rounded to fp16, and both results are rounded before upstream
-// compares them. Rounding makes ties, so two orderings that pick equal values count as the same.
+// compares them. Rounding makes ties, so two orderings that pick equal values count as the same,
+// and so do the two F8 numbers that lie equally far from a rounded sum.
 //
 // One bit of difference in a score can change a choice, and with it all that follows. So a graph
 // that makes a choice is checked op by op, and each op starts from the CPU's rounded results.
@@ -75,8 +76,30 @@ static bool chooses(const tensor *t) {
 
 static double number(const tensor *t, int64_t index) {
     const void *at = element(t, index);
-    if (t->type == GGML_TYPE_F16) return ggml_fp16_to_fp32(*(const ggml_fp16_t *)at);
-    return t->type == GGML_TYPE_I32 ? (double)*(const int32_t *)at : *(const float *)at;
+    if (t->type == GGML_TYPE_I32) return *(const int32_t *)at;
+    if (t->type == GGML_TYPE_F32) return *(const float *)at;
+    float decoded;
+    ggml_get_type_traits(t->type)->to_float(at, &decoded, 1);
+    return decoded;
+}
+
+// ggml's CPU stores an F8 result at once, so it cannot be rounded to fp16 afterwards. The sums are
+// taken beforehand, since the op may overwrite an operand.
+static float *rounded_f8_sums(struct ggml_cgraph *graph) {
+    int first = 0;
+    while (first + 1 < ggml_graph_n_nodes(graph) && ggml_graph_node(graph, first)->op == GGML_OP_NONE) first++;
+    const tensor *t = ggml_graph_node(graph, first);
+    if (t->op != GGML_OP_ADD || strcmp(ggml_type_name(t->type), "f8_e4m3") || !ggml_are_same_shape(t, t->src[1]))
+        return NULL;
+    float *sums = calloc((size_t)ggml_nelements(t), sizeof *sums);
+    for (int64_t i = 0; sums && i < ggml_nelements(t); i++)
+        sums[i] = rounded((float)(number(t->src[0], i) + number(t->src[1], i)));
+    return sums;
+}
+
+static void store_ties_alike(tensor *ours, const tensor *theirs, const float *sums) {
+    for (int64_t i = 0; i < ggml_nelements(ours); i++)
+        if (2 * sums[i] == number(ours, i) + number(theirs, i)) memcpy(element(ours, i), element(theirs, i), 1);
 }
 
 // Upstream's measures of error for these graphs suit only their last op.
@@ -95,11 +118,13 @@ static bool check_and_adopt(tensor *ours, const tensor *theirs) {
 
 static ggml_backend_eval_callback upstream_compare;
 static bool op_by_op, agrees;
+static float *f8_sums;
 
 static bool compare(int index, tensor *ours, tensor *theirs, void *data) {
     round_tensor(ours);
     round_tensor(theirs);
     if (chooses(ours)) break_ties_alike(ours, theirs);
+    if (f8_sums && ours->op == GGML_OP_ADD) store_ties_alike(ours, theirs, f8_sums);
     if (op_by_op && ours->op != GGML_OP_NONE) return agrees = check_and_adopt(ours, theirs);
     return op_by_op || upstream_compare(index, ours, theirs, data);
 }
@@ -118,5 +143,7 @@ bool ggml_backend_compare_graph_backend(ggml_backend_t ours, ggml_backend_t thei
     }
     __typeof__(ggml_backend_compare_graph_backend) *real = dlsym(RTLD_NEXT, __func__);
     upstream_compare = callback;
+    free(f8_sums);
+    f8_sums = rounded_f8_sums(graph);
     return real(ours, theirs, graph, compare, data, nodes, op_by_op ? 0 : count) && agrees;
 }
