@@ -1,10 +1,8 @@
 """Attention of a step. The cache is read where it lies, and only the new rows leave the graph.
 
-Old and new cells are scored apart, so the cache is never copied to put the new ones in. C prepares
-a finite mask to match: a window of old cells, then the chunk's own tokens.
+On HTP old and new cells are scored apart, so the cache is never copied to put the new ones in. C
+prepares a finite mask to match: a window of old cells, then the chunk's own tokens.
 """
-
-import numpy as np
 
 from ggml_npu.ir import Type
 from ggml_npu.lower.attention import MASKED
@@ -19,12 +17,12 @@ _MOST_ROWS = 128  # query heads that share keys go through one chain, up to this
 _AS_IN_GGML: Order = (0, 2, 1, 3)
 # For keys and for values.
 _BY_HEAD: tuple[Order, Order] = (0, 1, 3, 2), (0, 1, 2, 3)
-_AS_FILTERS: tuple[Order, Order] = (0, 3, 1, 2), _AS_IN_GGML
+_AS_WEIGHTS: tuple[Order, Order] = (0, 1, 2, 3), (0, 1, 3, 2)
 
 
 def cache_orders(target: Target, attention: Attention) -> tuple[Order, Order]:
     """How the keys and the values are to lie in memory. Blocks cannot be taken apart."""
-    keys, values = _AS_FILTERS if target.attends_by_convolution else _BY_HEAD
+    keys, values = _AS_WEIGHTS if target.merges_products else _BY_HEAD
     return (
         keys if attention.keys.view.type in (Type.F16, Type.F32) else _AS_IN_GGML,
         values if attention.values.view.type in (Type.F16, Type.F32) else _AS_IN_GGML,
@@ -36,7 +34,7 @@ def lower_attention(g: Dataflow, attention: Attention) -> None:
     mask = g.ports.step_mask(attention.masks[0], window + tokens, MASKED)
     scale = attention.scale / attention.cap if attention.cap else attention.scale
     queries = _scaled(g, g.permute(g.read(attention.queries), (0, 2, 1, 3)), scale)
-    attend = _by_convolution if g.target.attends_by_convolution else _by_head
+    attend = _as_layers if g.target.merges_products else _by_head
     g.write(attention.result, attend(g, attention, queries, mask))
 
 
@@ -56,15 +54,26 @@ def _new_rows(g: Dataflow, cache: Cache) -> Value:
     return g.as_stored(cache.view, rows)
 
 
-def _windows(g: Dataflow, attention: Attention, orders: tuple[Order, Order]) -> list[Value]:
-    window, caches = attention.masks[0].shape[3], (attention.keys, attention.values)
-    found = []
-    for cache, stored, wanted in zip(
-        caches, cache_orders(g.target, attention), orders, strict=True
-    ):
-        value = g.ports.cache_window(cache.view, (1, cache.heads, window, cache.channels), stored)
-        found.append(g.permute(value, [stored.index(axis) for axis in wanted]))
-    return found
+def _window(g: Dataflow, attention: Attention, which: int, wanted: Order) -> Value:
+    """Of the keys (0) or the values (1)."""
+    cache, stored = attention.caches[which], cache_orders(g.target, attention)[which]
+    shape = (1, cache.heads, attention.masks[0].shape[3], cache.channels)
+    value = g.ports.cache_window(cache.view, shape, stored)
+    return g.permute(value, [stored.index(axis) for axis in wanted])
+
+
+def _with_new_rows(g: Dataflow, attention: Attention, which: int, head: int) -> Value:
+    """A head's old and new cells as one matrix. Each op on the way copies it, so they are few."""
+    cache, order = attention.caches[which], _AS_WEIGHTS[which]
+    rows = g.permute(g.slice(_new_rows(g, cache), 2, head, head + 1), (0, 2, 1, 3))
+    new = g.permute(rows, order)
+    lengths = {2: attention.masks[0].shape[3], 3: cache.channels}
+    shape = tuple(lengths[axis] for axis in order[2:])
+    if cache_orders(g.target, attention)[which] == order:
+        old = g.ports.cache_head(cache.view, shape, head)
+    else:
+        old = g.reshape(g.slice(_window(g, attention, which, order), 1, head, head + 1), shape)
+    return g.concat([old, g.reshape(new, new.shape[2:])], order.index(2) - 2)
 
 
 def _sinks(g: Dataflow, attention: Attention, shape: Shape, axis: int = 1) -> Value | None:
@@ -76,16 +85,13 @@ def _sinks(g: Dataflow, attention: Attention, shape: Shape, axis: int = 1) -> Va
 
 
 def _weights(
-    g: Dataflow, attention: Attention, scores: list[Value], mask: Value, sinks: Value | None
-) -> tuple[Value, Value]:
-    """One softmax over the old and the new scores, split again."""
-    joined = g.concat(scores, 3)
+    g: Dataflow, attention: Attention, scores: Value, mask: Value, sinks: Value | None
+) -> Value:
+    """The softmax of the old and the new cells' scores, and after them of the sink."""
     if attention.cap:
-        joined = g.mul(g.op("Tanh", [joined]), attention.cap)
-    joined = g.add(joined, mask)
-    old, end = scores[0].shape[3], joined.shape[3]
-    weights = g.softmax(g.concat([joined, sinks], 3) if sinks else joined)
-    return g.slice(weights, 3, 0, old), g.slice(weights, 3, old, end)
+        scores = g.mul(g.op("Tanh", [scores]), attention.cap)
+    scores = g.add(scores, mask)
+    return g.softmax(g.concat([scores, sinks], 3) if sinks else scores)
 
 
 def _by_head(g: Dataflow, attention: Attention, queries: Value, mask: Value) -> Value:
@@ -93,7 +99,7 @@ def _by_head(g: Dataflow, attention: Attention, queries: Value, mask: Value) -> 
     _, tokens, heads, _ = queries.shape
     kv_heads, width = attention.keys.heads, attention.values.channels
     group = heads // kv_heads
-    old_keys, old_values = _windows(g, attention, _BY_HEAD)
+    old_keys, old_values = (_window(g, attention, *each) for each in enumerate(_BY_HEAD))
     keys, values = _new_rows(g, attention.keys), _new_rows(g, attention.values)
     new_keys = [head_of(g, keys, head) for head in range(kv_heads)]
     indices = attention.keys.indices
@@ -112,46 +118,37 @@ def _by_head(g: Dataflow, attention: Attention, queries: Value, mask: Value) -> 
         head = first // group
         q = g.concat([head_of(g, queries, first + i) for i in range(together)], 2)
         old = g.matmul(q, g.slice(old_keys, 1, head, head + 1))
-        scores = [old, g.matmul(q, new_keys[head], transpose_b=True)]
+        scores = g.concat([old, g.matmul(q, new_keys[head], transpose_b=True)], 3)
         sink = sinks and g.slice(sinks, 1, chain, chain + 1)
-        of_old, of_new = _weights(g, attention, scores, mask, sink)
+        weights = _weights(g, attention, scores, mask, sink)
+        of_old = g.slice(weights, 3, 0, old.shape[3])
+        of_new = g.slice(weights, 3, old.shape[3], scores.shape[3])
         from_old = g.matmul(of_old, g.slice(old_values, 1, head, head + 1))
         result = g.add(from_old, g.matmul(of_new, head_of(g, values, head)))
         results += [g.slice(result, 2, i * tokens, (i + 1) * tokens) for i in range(together)]
     return g.reshape(g.concat(results, 3), (1, tokens, heads, width))
 
 
-def _by_convolution(g: Dataflow, attention: Attention, queries: Value, mask: Value) -> Value:
-    """All heads at once, as groups of a convolution whose filters are the cache."""
+def _as_layers(g: Dataflow, attention: Attention, queries: Value, mask: Value) -> Value:
+    """The fewest products: a head's cells, old and new, are the weights of two linear layers."""
     _, tokens, heads, _ = queries.shape
-    kv_heads = attention.keys.heads
-    rows = (tokens, heads // kv_heads, kv_heads, -1)
+    group = heads // attention.keys.heads
 
-    def product(x: Value, filters: Value) -> Value:
-        x = g.reshape(x, (1, 1, -1, kv_heads * x.shape[3]))
-        filters = g.reshape(filters, (1, 1, filters.shape[1], -1))
-        shape, bias = (*x.shape[:3], filters.shape[3]), g.constant(np.zeros(filters.shape[3]))
-        result = g.op(
-            "Conv2d",
-            [x, filters, bias],
-            shape,
-            stride=[1, 1],
-            pad_amount=[[0, 0], [0, 0]],
-            group=kv_heads,
-        )
-        return g.reshape(result, rows)
+    def product(x: Value, weight: Value) -> Value:
+        # A product of one row starts at once, and one of several after some milliseconds.
+        rows = [g.slice(x, 2, i, i + 1) for i in range(group)] if tokens == 1 else [x]
+        return g.concat([g.linear(each, weight) for each in rows], 2)
 
-    def by_group(x: Value) -> Value:
-        return g.permute(g.reshape(x, (x.shape[1], kv_heads, -1, x.shape[3])), (0, 2, 1, 3))
-
-    old_keys, old_values = _windows(g, attention, _AS_FILTERS)
-    keys, values = _new_rows(g, attention.keys), _new_rows(g, attention.values)
-    for cache, new in ((attention.keys, keys), (attention.values, values)):
-        g.ports.cache_rows(cache.view, attention.keys.indices, new, _AS_IN_GGML)
+    for cache in attention.caches:
+        g.ports.cache_rows(cache.view, attention.keys.indices, _new_rows(g, cache), _AS_IN_GGML)
+    mask = g.reshape(mask, (1, tokens, 1, -1))
     sinks = _sinks(g, attention, (1, tokens, heads, 1), axis=2)
-    sinks = sinks and by_group(sinks)
 
-    q = by_group(queries)
-    scores = [product(q, old_keys), product(q, g.permute(keys, (0, 3, 2, 1)))]
-    of_old, of_new = _weights(g, attention, scores, g.reshape(mask, (tokens, 1, 1, -1)), sinks)
-    return g.permute(g.add(product(of_old, old_values), product(of_new, values)), (0, 2, 1, 3))
+    results = []
+    for head, first in enumerate(range(0, heads, group)):
+        keys, values = (_with_new_rows(g, attention, which, head) for which in (0, 1))
+        scores = product(g.slice(queries, 2, first, first + group), keys)
+        sink = sinks and g.slice(sinks, 2, first, first + group)
+        weights = g.slice(_weights(g, attention, scores, mask, sink), 3, 0, scores.shape[3])
+        results.append(product(weights, values))
+    return g.concat(results, 2)

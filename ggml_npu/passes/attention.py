@@ -60,6 +60,10 @@ class Attention:
     inner: tuple[Node, ...] = ()  # without flash attention: scores, weights and their product
 
     @property
+    def caches(self) -> tuple[Cache, Cache]:
+        return self.keys, self.values
+
+    @property
     def absorbed(self) -> set[Node]:
         """The nodes that need no lowering of their own."""
         return {*self.inner, *self.masks[1:], self.keys.write, self.values.write}

@@ -129,6 +129,12 @@ class Ports:
             port = Port(value, PortKind.VIEW, view, shape, order, converts=True)
         return self._g.cast(self._add(view, port), self._g.target.compute_type)
 
+    def cache_head(self, view: Tensor, shape: Shape, head: int) -> Value:
+        """One matrix of a window of F16 or F32 that lies head by head."""
+        value = self._g.input(shape, stored_type(view))
+        port = Port(value, PortKind.RANGE, view, (1, 1, 1, value.size), args=[head * value.nbytes])
+        return self._g.cast(self._add((view, head), port), self._g.target.compute_type)
+
     def cache_rows(self, view: Tensor, cells: Tensor, rows: Value, order: Sequence[int]) -> None:
         """`rows` has the axes [1, heads, tokens, channels] in `order`."""
         self.write(view, rows, cells)

@@ -101,7 +101,7 @@ class _Search:
         for node in self._nodes:
             if attention := results.get(node):
                 group = self._follow_attention(attention)
-                pair = attention.keys, attention.values
+                pair = attention.caches
                 for cache, order in zip(pair, orders(attention), strict=True):
                     caches.append((cache.view.index, group, cache.transposed, order))
             elif node not in absorbed:
@@ -245,7 +245,7 @@ class _Search:
         require(attention.keys.heads == attention.values.heads, "keys and values differ in heads")
         for mask in attention.masks:
             self._expect(mask, (STREAMS, 1, TOKENS, cells))
-        for cache in (attention.keys, attention.values):
+        for cache in attention.caches:
             self._follow_cache(cache, cells)
         self._fixed(attention.sinks)
 

@@ -14,8 +14,7 @@ class Target:
     has_rms_norm: bool = True
     slices_in_place: bool = False  # slicing a cache costs it less than a copy costs the host
     shares_by_context: bool = False  # graphs share a weight only if it is the context's tensor
-    merges_products: bool = False  # starting a product costs it more than slicing the result
-    attends_by_convolution: bool = False
+    merges_products: bool = False  # starting a product costs it more than copying its operands
     is_htp: bool = False
     soc: int = 0
     vtcm_mb: int = 8
@@ -34,14 +33,13 @@ _TARGETS = {
             "QNN-HTP", np.dtype(np.float16), packs_weights=True, slices_in_place=True, is_htp=True
         ),
         # QNN's CPU RmsNorm adds epsilon outside the square root.
-        # Its MatMul takes milliseconds to start for each matrix of a batch. Its Conv2d does not.
+        # Its Conv2d starts sooner than its products, but keeps a copy of its filters in each graph.
         Target(
             "QNN-CPU",
             np.dtype(np.float32),
             has_rms_norm=False,
             shares_by_context=True,
             merges_products=True,
-            attends_by_convolution=True,
         ),
         Target("QNN-GPU", np.dtype(np.float32), has_rms_norm=False),
     )
