@@ -23,8 +23,7 @@ def main(sections: tuple[str, ...]) -> None:
         with tempfile.TemporaryDirectory() as folder:
             (saved / f"{name}.json").write_text(json.dumps(SECTIONS[name](Path(folder))))
     results = {path.stem: json.loads(path.read_text()) for path in saved.glob("*.json")}
-    # The page can do without the two that need a quiet machine.
-    if missing := sorted(SECTIONS.keys() - results.keys() - {"chats", "wall_clock"}):
+    if missing := sorted(SECTIONS.keys() - results.keys()):
         raise click.ClickException(f"the page also needs {', '.join(missing)}.")
     write_page(results)
 

@@ -119,4 +119,5 @@ def wall_clock(model: Path, on_qnn: bool) -> dict[str, float]:
         prefill = min(seconds(0, 128) for _ in range(5))
         decode = statistics.median(seconds(128 + i, 1) for i in range(64))
     assert bool(runtime.stats()["dispatches"]) == on_qnn
-    return {"first_token_s": first_token, "prefill_s": prefill, "decode_s": decode}
+    load = runtime.stats()["load_us"] / 1e6
+    return {"first_token_s": first_token, "load_s": load, "prefill_s": prefill, "decode_s": decode}

@@ -8,13 +8,13 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from benchmarks.performance.sections import POINTS, SOCS
+from benchmarks.performance.sections import POINTS, SHARD_MB, SOCS
 from benchmarks.performance.shape import LAYERS
 
 DOCS = Path(__file__).parents[2] / "docs"
 _TEMPLATE = Path(__file__).with_name("page.md")
 _FORMS = {"peer": "ONNX Runtime", "packed": "Packed", "f16": "f16", "per op": "Per op"}
-_MISSING = "These figures have not been measured."
+_COPIES = ("Cast", "Concat", "Gather", "Reshape", "StridedSlice", "Transpose")
 Row = Sequence[object]
 
 
@@ -28,9 +28,11 @@ def write_page(results: Mapping[str, Any]) -> None:
         **{soc: _estimates(results["estimates"][soc]) for soc in SOCS},
         bandwidth=results["host"]["bandwidth_gb_s"],
         host=results["host"],
-        chats=_chats(results["chats"][0]) if "chats" in results else _MISSING,
-        scaling=results["scaling"],
-        wall_clock=_wall_clock(results["wall_clock"]) if "wall_clock" in results else _MISSING,
+        chats=results["chats"],
+        scaling=_scaling(results["scaling"]),
+        shard_mb=SHARD_MB,
+        wall_clock=_wall_clock(results["wall_clock"]),
+        op_times=_op_times(results["op_times"]),
     )
     (DOCS / "performance.md").write_text(text)
 
@@ -69,28 +71,19 @@ def _targets(results: Mapping[str, Any]) -> Iterable[Row]:
     yield most("Worst cost of padding", "estimated", worst, 2.5)
     share = results["host"]["host_us"] / results["host"]["estimated_us"]
     yield most("Host time over device time, a SmolLM2 token", "measured / estimated", share, 0.1)
-    few, many = results["scaling"]
+    few, many, _ = results["scaling"]
     for key, name in (("seconds", "time"), ("megabytes", "memory")):
         yield most(f"Compile {name} for ten times the layers", "measured", many[key] / few[key], 12)
-    if "chats" in results:
-        first, second = results["chats"]
-        growth = first["last_mb"] / first["first_mb"]
-        yield most("Graphs compiled in a chat", "measured", first["compiles"], 12)
-        yield most("Graphs compiled in a second chat", "measured", second["compiles"], 0)
-        yield most("Memory after a chat over after its first answer", "measured", growth, 1.25)
-    if "wall_clock" in results:
-        qnn, ggml = results["wall_clock"]["qnn"], results["wall_clock"]["ggml"]
-        speed = {key: ggml[key] / qnn[key] for key in qnn}
-        yield most("QNN-CPU's warm start over ggml's", "measured", 1 / speed["first_token_s"], 3)
-        yield least("QNN-CPU's decode speed over ggml's", "measured", speed["decode_s"], 0.7)
-        yield least("QNN-CPU's prefill speed over ggml's", "measured", speed["prefill_s"], 1)
-
-
-def _chats(chat: Mapping[str, float]) -> str:
-    return (
-        f"Resident memory, KV cache included, was {chat['first_mb']:,.0f} MB after the first "
-        f"answer and {chat['last_mb']:,.0f} MB after all {chat['tokens']:,} tokens."
-    )
+    first, second = results["chats"]
+    growth = max(chat["last_mb"] / chat["first_mb"] for chat in (first, second))
+    yield most("Graphs compiled in a chat", "measured", first["compiles"], 12)
+    yield most("Graphs compiled in a second chat", "measured", second["compiles"], 0)
+    yield most("Memory after a chat over after its first answer", "measured", growth, 1.25)
+    qnn, ggml = results["wall_clock"]["qnn"], results["wall_clock"]["ggml"]
+    speed = {key: ggml[key] / qnn[key] for key in ("first_token_s", "decode_s", "prefill_s")}
+    yield most("QNN-CPU's warm start over ggml's", "measured", 1 / speed["first_token_s"], 3)
+    yield least("QNN-CPU's decode speed over ggml's", "measured", speed["decode_s"], 0.7)
+    yield least("QNN-CPU's prefill speed over ggml's", "measured", speed["prefill_s"], 1)
 
 
 def _estimates(forms: Mapping[str, Any]) -> str:
@@ -116,9 +109,21 @@ def _padding(steps: Sequence[Mapping[str, int]]) -> str:
     return _table(("Tokens / context", "Padded", "Exact shape"), rows)
 
 
+def _scaling(rows: Sequence[Mapping[str, float]]) -> str:
+    columns = {
+        "layers": "Layers",
+        "graphs": "Graphs",
+        "seconds": "Processor time, s",
+        "in_qnn": "Of that, in QNN's `graphFinalize`",
+        "megabytes": "Memory, MB",
+    }
+    return _table([*columns.values()], ([f"{row[key]:,.0f}" for key in columns] for row in rows))
+
+
 def _wall_clock(sides: Mapping[str, Mapping[str, float]]) -> str:
     names = {
         "first_token_s": "Load and first token",
+        "load_s": "Of that, checking and loading the cached graphs",
         "decode_s": "One more token",
         "prefill_s": "128 tokens",
     }
@@ -127,6 +132,18 @@ def _wall_clock(sides: Mapping[str, Mapping[str, float]]) -> str:
         for key, name in names.items()
     ]
     return _table(("Milliseconds", "ggml's CPU", "QNN-CPU"), rows)
+
+
+def _op_times(graphs: Sequence[Mapping[str, Sequence[float]]]) -> str:
+    groups = {"FullyConnected": "Products", "Softmax": "Softmax"} | dict.fromkeys(_COPIES, "Copies")
+    rows = []
+    for name in ("Products", "Copies", "Softmax", "Other arithmetic"):
+        cells = []
+        for graph in graphs:
+            ops = [each for op, each in graph.items() if groups.get(op, "Other arithmetic") == name]
+            cells.append(f"{sum(ms for _, ms in ops):,.0f} ({sum(count for count, _ in ops):,})")
+        rows.append((name, *cells))
+    return _table(("Milliseconds (ops)", "1 token", "32 tokens", "128 tokens"), rows)
 
 
 def _chart(forms: Mapping[str, Any]) -> Figure:
