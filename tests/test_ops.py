@@ -56,6 +56,13 @@ def wkv7(g):
     return g.rwkv_wkv7(r, decay, k, v, a, b, state)
 
 
+def fading(g):
+    """Nothing is learnt, and the state decays by less than fp16 can show in one step."""
+    q, k, v = (g.x(16, 1, 40, 1) for _ in range(3))
+    gate, beta = g.array(np.full((1, 40, 1, 16), -2e-4)), g.array(np.zeros((1, 40, 1, 1)))
+    return g.gated_delta_net(q, k, v, gate, beta, g.x(16, 16, 1, 1), 1)
+
+
 def delta_net(g, tokens=5, gates=1):
     q, k, v = g.x(16, 2, tokens, 2), g.x(16, 2, tokens, 2, scale=0.25), g.x(16, 4, tokens, 2)
     gate, beta = between(g, -0.1, 0, gates, 4, tokens, 2), between(g, 0, 1, 1, 4, tokens, 2)
@@ -94,6 +101,9 @@ CASES = {
     "swiglu swapped": lambda g: g.swiglu_swapped(g.x(66, 5)),
     "swiglu of 150": lambda g: g.swiglu_split(g.array([-150, 150, -20, 20]), g.x(4)),
     "rms_norm": lambda g: g.rms_norm(g.x(100, 5, 2), 1e-5),
+    "rms_norm of many heads": lambda g: g.rms_norm(g.silu(g.x(128, 15, 12)), 1e-5),
+    "add to streams of long rows": lambda g: g.add(g.x(4096, 32, 1, 2), g.x(4096, 32, 1, 2)),
+    "exp of streams of long rows": lambda g: g.exp(g.x(4096, 32, 1, 2)),
     "rms_norm with epsilon dominant": lambda g: g.rms_norm(g.x(100, 5, scale=0.01), 1e-3),
     "rms_norm of 30,000": lambda g: g.rms_norm(g.array(LARGE), 1e-5),
     "rope": lambda g: rope(g, 0),
@@ -175,6 +185,7 @@ CASES = {
     "set": lambda g: g.set_2d(g.x(9, 6), g.x(4, 3), 36, 44),
     "acc": lambda g: g.acc(g.x(9, 6), g.x(4, 3), 36, 216, 216, 44),
     "pad": lambda g: g.pad_ext(g.x(5, 3, 2), 1, 2, 0, 3, 1, 0, 0, 1),
+    "pad at the ends": lambda g: g.pad_ext(g.x(6, 11, 17, 22), 0, 2, 0, 4, 0, 6, 0, 8),
     "pad circular": lambda g: g.pad_ext_circular(g.x(5, 3, 2), 1, 2, 0, 3, 1, 0, 0, 0),
     "pad_reflect_1d": lambda g: g.pad_reflect_1d(g.x(9, 3), 2, 4),
     "roll": lambda g: g.roll(g.x(9, 4, 3), 2, -1, 1, 0),
@@ -209,6 +220,7 @@ CASES = {
     "ssm_scan in chunks": lambda g: ssm_scan(g, 8, 1, tokens=75),
     "gated_delta_net": delta_net,
     "gated_delta_net by channel": lambda g: delta_net(g, gates=16),
+    "gated_delta_net with a weak decay": fading,
     "gated_delta_net in chunks": lambda g: delta_net(g, tokens=75),
     "gated_linear_attn": lambda g: g.gated_linear_attn(*rwkv(g, 3), 0.5),
     "rwkv_wkv6": wkv6,

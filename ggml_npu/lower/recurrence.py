@@ -20,6 +20,7 @@ from ggml_npu.qnn.graph import Value
 Step = tuple[Value, Value]  # the outputs of some tokens, and the state after them
 _TURN = (0, 1, 3, 2)
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 64
+_STEP_BELOW_ONE = 2**-11  # between fp16 numbers
 
 
 def _token(g: Dataflow, t: int, rows: Sequence[Value], columns: Sequence[Value]) -> list[Value]:
@@ -43,6 +44,20 @@ def _spans(tokens: int, snapshots: int) -> Iterator[tuple[int, int]]:
 
 def _span(g: Dataflow, start: int, stop: int, values: Sequence[Value]) -> list[Value]:
     return [g.permute(g.slice(x, 1, start, stop), (0, 2, 1, 3)) for x in values]
+
+
+def _decays(g: Dataflow, gate: Value) -> Value:
+    """exp(gate). In fp16 a weak decay rounds to 1, so such parts add up until they make a step."""
+    sequences, tokens = gate.shape[:2]
+    if gate.dtype != np.float16 or tokens < _SHORTEST_CHUNK:
+        return exp(g, gate)
+    steps = g.mul(g.maximum(g.reshape(gate, (sequences, tokens, -1)), -20.0), 1 / _STEP_BELOW_ONE)
+    whole = g.op("ElementWiseRound", [steps])
+    owed = g.op(
+        "ElementWiseRound", [g.matmul(g.constant(np.tri(tokens)[None]), g.sub(steps, whole))]
+    )
+    steps = g.add(whole, g.sub(owed, pad(g, owed, 1, 1, -1)))
+    return g.reshape(exp(g, g.mul(steps, _STEP_BELOW_ONE)), gate.shape)
 
 
 def _result(g: Dataflow, node: Node, outputs: Sequence[Value], states: Sequence[Value]) -> Value:
@@ -114,13 +129,14 @@ def gated_delta_net(g: Dataflow, node: Node, snapshots: int) -> Value:
     )
     state, states, outputs = g.reshape(state, (sequences, heads, n, n)), [], []
     # A gate for each channel does not factor out of a chunk's products.
+    decays = exp(g, gate) if gate.shape[3] == 1 else _decays(g, gate)
     for start, stop in _spans(tokens, snapshots if gate.shape[3] == 1 else tokens):
         if stop - start > 1:
             q_s, k_s, v_s, gate_s, beta_s = _span(g, start, stop, [q, k, v, gate, beta])
             chunk = Chunk(g, gate_s)
             y, state = chunk.advance(state, q_s, k_s, chunk.deltas(state, k_s, v_s, beta_s))
         else:
-            q_t, k_t, decay_t, beta_t, v_t = _token(g, start, [q, k, exp(g, gate), beta], [v])
+            q_t, k_t, decay_t, beta_t, v_t = _token(g, start, [q, k, decays, beta], [v])
             state = g.mul(state, decay_t)
             delta = g.mul(g.sub(v_t, total(g, g.mul(state, k_t))), beta_t)
             state = g.add(state, outer(g, delta, k_t))
