@@ -30,6 +30,7 @@ COPIES = {
         wide(g, 4, 32, 3), 0, 0, 9, 9, 0, 0, 0, 0
     ),
     "f16 into blocks": lambda g: g.cpy(g.x(256, 64, type="F16"), g.x(256, 64, type="Q5_K")),
+    "f16 into bf16": lambda g: g.cpy(g.x(256, 4, type="F16"), g.x(256, 4, type="BF16")),
     "rows into a cache": lambda g: g.set_rows(wide(g, 6, 4), wide(g, 6, 2), g.ints([3, 1], "I64")),
 }
 

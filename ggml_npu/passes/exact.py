@@ -10,6 +10,7 @@ from ggml_npu.ir import Node, Tensor, Type
 from ggml_npu.qnn.target import Target
 
 _INTEGERS = (Type.I32, Type.I64)
+_COARSE = (Type.BF16, Type.F8_E4M3)
 
 
 def retype(nodes: Sequence[Node], moves: Container[str], target: Target) -> list[Node]:
@@ -37,7 +38,7 @@ def _can_move_bits(node: Node) -> bool:
     if node.src(0).root.constant and node.src(0).is_quantized:
         return False
     # HTP moves fp16 exactly, but sets the last bit when it widens it, which can tip a quantiser.
-    if node.is_quantized and not node.src(0).root.constant:
+    if (node.is_quantized or node.type in _COARSE) and not node.src(0).root.constant:
         return True
     return all(tensor.type != Type.F16 for tensor in (node, *_floats(node)))
 
