@@ -90,9 +90,9 @@ def mul_mat(g: Dataflow, node: Node, precision: int) -> Value:
 @lowers("OUT_PROD", sources=2)
 def outer_product(g: Dataflow, node: Node) -> Value:
     a, b = g.read(node.src(0)), g.permute(g.read(node.src(1)), (0, 1, 3, 2))
-    if b.shape[2] > 1:
+    if 1 not in b.shape[2:]:
         return ungrouped(g, g.matmul(grouped(g, b, a.shape[:2]), a), node.shape)
-    # HTP gets the product wrong if columns are stacked into rows for it.
+    # HTP gets the product wrong, or crashes, if lone rows or columns are stacked for it.
     for axis in (0, 1):
         a = take(g, a, np.arange(b.shape[axis]) * a.shape[axis] // b.shape[axis], axis)
     return g.matmul(b, a)
