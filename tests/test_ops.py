@@ -104,6 +104,7 @@ CASES = {
     "rms_norm of many heads": lambda g: g.rms_norm(g.silu(g.x(128, 15, 12)), 1e-5),
     "add to streams of long rows": lambda g: g.add(g.x(4096, 32, 1, 2), g.x(4096, 32, 1, 2)),
     "exp of streams of long rows": lambda g: g.exp(g.x(4096, 32, 1, 2)),
+    "out_prod of rows": lambda g: g.out_prod(g.x(256, 1), g.x(16, 1, 2)),
     "out_prod of columns": lambda g: g.out_prod(g.x(256, 16), g.x(1, 16, 2)),
     "rms_norm with epsilon dominant": lambda g: g.rms_norm(g.x(100, 5, scale=0.01), 1e-3),
     "rms_norm of 30,000": lambda g: g.rms_norm(g.array(LARGE), 1e-5),

@@ -37,6 +37,11 @@ def take(g: Builder, x: Value, indices: ArrayLike, axis: int) -> Value:
     return look_up(g, x, g.constant(places, np.int32), axis)
 
 
+def spread(g: Builder, x: Value, axis: int, length: int) -> Value:
+    """Repeats each entry in place until the axis has `length`, as when heads share a group's."""
+    return take(g, x, np.arange(length) * x.shape[axis] // length, axis)
+
+
 def pad(g: Builder, x: Value, axis: int, before: int, after: int, fill: float = 0) -> Value:
     """A negative amount crops. This is a Concat because HTP's Pad takes no int32."""
     x = g.slice(x, axis, max(0, -before), x.shape[axis] - max(0, -after))

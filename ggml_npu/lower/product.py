@@ -7,7 +7,7 @@ import numpy as np
 
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Node, Tensor
-from ggml_npu.lower.idioms import take
+from ggml_npu.lower.idioms import spread
 from ggml_npu.lower.packing import PACKINGS
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes import constants
@@ -94,5 +94,5 @@ def outer_product(g: Dataflow, node: Node) -> Value:
         return ungrouped(g, g.matmul(grouped(g, b, a.shape[:2]), a), node.shape)
     # HTP gets the product wrong, or crashes, if lone rows or columns are stacked for it.
     for axis in (0, 1):
-        a = take(g, a, np.arange(b.shape[axis]) * a.shape[axis] // b.shape[axis], axis)
+        a = spread(g, a, axis, b.shape[axis])
     return g.matmul(b, a)

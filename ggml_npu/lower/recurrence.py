@@ -12,7 +12,7 @@ import numpy as np
 from ggml_npu.ir import Node
 from ggml_npu.lower.activation import softplus
 from ggml_npu.lower.chunk import Chunk
-from ggml_npu.lower.idioms import exp, outer, pad, take, total
+from ggml_npu.lower.idioms import exp, outer, pad, spread, total
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
@@ -92,7 +92,7 @@ def _scan_by_channel(g: Dataflow, state: Value, *sources: Value) -> Iterator[Ste
 def _scan_by_head(g: Dataflow, state: Value, snapshots: int, *sources: Value) -> Iterator[Step]:
     x, dt, a, b, c = sources
     tokens, heads = x.shape[1:3]
-    b, c = (take(g, each, np.arange(heads) * b.shape[2] // heads, 2) for each in (b, c))
+    b, c = (spread(g, each, 2, heads) for each in (b, c))
     x, gate = g.mul(x, dt), g.mul(dt, a)
     for start, stop in _spans(tokens, snapshots):
         if stop - start > 1:
@@ -123,13 +123,10 @@ def ssm_scan(g: Dataflow, node: Node, snapshots: int) -> Value:
 def gated_delta_net(g: Dataflow, node: Node, snapshots: int) -> Value:
     q, k, v, gate, beta, state = (g.read(node.src(i)) for i in range(6))
     sequences, tokens, heads, n = v.shape
-    q, k = (
-        g.tile(take(g, x, np.arange(sequences) * x.shape[0] // sequences, 0), v.shape)
-        for x in (g.mul(q, n**-0.5), k)
-    )
+    q, k = (g.tile(spread(g, x, 0, sequences), v.shape) for x in (g.mul(q, n**-0.5), k))
     state, states, outputs = g.reshape(state, (sequences, heads, n, n)), [], []
-    # A gate for each channel does not factor out of a chunk's products.
     decays = exp(g, gate) if gate.shape[3] == 1 else _decays(g, gate)
+    # A gate for each channel does not factor out of a chunk's products.
     for start, stop in _spans(tokens, snapshots if gate.shape[3] == 1 else tokens):
         if stop - start > 1:
             q_s, k_s, v_s, gate_s, beta_s = _span(g, start, stop, [q, k, v, gate, beta])

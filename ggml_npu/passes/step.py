@@ -101,8 +101,7 @@ class _Search:
         for node in self._nodes:
             if attention := results.get(node):
                 group = self._follow_attention(attention)
-                pair = attention.caches
-                for cache, order in zip(pair, orders(attention), strict=True):
+                for cache, order in zip(attention.caches, orders(attention), strict=True):
                     caches.append((cache.view.index, group, cache.transposed, order))
             elif node not in absorbed:
                 self._follow(node)
