@@ -16,6 +16,7 @@ from benchmarks.conformance.programs import Host
 from ggml_npu.hosts import program
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_SIMULATOR = "quick_simulator.c"
 
 
 @dataclass
@@ -60,8 +61,8 @@ class Run:
             "OMP_THREAD_LIMIT": "1",  # ggml's threads would spin while QNN works; use shards
             **self.variables,
         }
-        if self.preload:
-            library = self.host.preload(Path(__file__).with_name(self.preload))
+        for source in filter(None, [self.preload, _SIMULATOR if self.device == "htp" else ""]):
+            library = self.host.preload(Path(__file__).with_name(source))
             variables["LD_PRELOAD"] += os.pathsep + library.name
             variables["LD_LIBRARY_PATH"] += os.pathsep + str(library.parent)
         return variables
