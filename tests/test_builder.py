@@ -127,6 +127,40 @@ def test_quantisation_rounds_saturates_and_checks():
             Quantization(*arguments)
 
 
+def test_integer_borders_along_two_axes(start, target):
+    """HTP's own Concat garbles them."""
+
+    def run(inner, columns, rows):
+        g = Builder()
+        wider = g.concat([g.input(inner.shape, "i4"), g.weight(columns)], 3)
+        with g.build(g.concat([wider, g.weight(rows)], 2)) as model:
+            return model.infer(inner)["output"]
+
+    bits = np.random.default_rng(0).integers(-(2**31), 2**31, (2, 3, 13, 8), "i4")
+    zeros = np.pad(bits[:, :, :11, :6], [(0, 0), (0, 0), (0, 2), (0, 2)])
+    for whole in (bits, zeros):
+        parts = whole[:, :, :11, :6], whole[:, :, :11, 6:], whole[:, :, 11:]
+        assert_array_equal(start(target)(run, *parts), whole)
+
+
+def test_rms_norm_of_many_heads(start):
+    """HTP's own scales some rows by another's mean square."""
+
+    def run(x):
+        g = Builder()
+        inputs = [
+            g.input(x.shape, "f2"),
+            g.weight(np.ones(128, "f2")),
+            g.weight(np.zeros(128, "f2")),
+        ]
+        with g.build(g.op("RmsNorm", inputs, epsilon=1e-6, axes=[3])) as model:
+            return model.infer(x)["output"]
+
+    x = np.random.default_rng(0).uniform(-10, 10, (12, 12, 15, 128)).astype("f2")
+    expected = x / np.sqrt(np.mean(x.astype("f4") ** 2, 3, keepdims=True))
+    assert_allclose(start("htp")(run, x), expected, atol=0.01)
+
+
 def test_gather_of_short_integer_rows(start, target):
     """HTP's own Gather misreads them."""
 

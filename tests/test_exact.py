@@ -19,6 +19,7 @@ COPIES = {
     "a chain": lambda g: g.pad(
         g.concat(wide(g, 5, 2), g.repeat_4d(wide(g, 5), 5, 3, 1, 1), 1), 1, 0, 0, 0
     ),
+    "one pad after another": lambda g: g.pad(g.pad(wide(g, 6, 11, 3), 2, 0, 0, 0), 0, 2, 0, 0),
     "rows into a state": lambda g: g.cpy(g.get_rows(wide(g, 6, 4), g.ints([3, 0])), wide(g, 12)),
     "rows by computed indices": lambda g: g.get_rows(
         wide(g, 6, 3), g.argsort(g.array([2, 0, 1]), 0)

@@ -14,7 +14,7 @@ from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.library import native
 from ggml_npu.library.child import child_for
 from ggml_npu.library.model import Model
-from ggml_npu.lower.idioms import look_up
+from ggml_npu.passes.repairs import repair
 from ggml_npu.qnn import abi, builder
 from ggml_npu.qnn.graph import Graph, Op, Value
 from ggml_npu.qnn.quantization import Quantization
@@ -59,9 +59,6 @@ class Builder(builder.Builder):
         lengths = tuple(map(operator.index, shape))
         return _checked(Value(lengths, np.dtype(dtype), quantization=quantization))
 
-    def gather(self, x: Value, indices: Value, axis: int = 0) -> Value:
-        return look_up(self, x, indices, builder.checked_axis(x, axis))
-
     # Finishing
 
     def compile(self, outputs: Outputs) -> bytes:
@@ -79,7 +76,7 @@ class Builder(builder.Builder):
         if not graph.inputs:
             raise Unsupported.hardware("run a graph whose outputs depend on no input")
         inputs = tuple(value for value in self._inputs.values() if value in graph.inputs)
-        return self._child.compile(replace(graph, inputs=inputs))
+        return self._child.compile(replace(repair(self.target, graph), inputs=inputs))
 
     def build(self, outputs: Outputs) -> Model:
         return Model.load(self.compile(outputs))

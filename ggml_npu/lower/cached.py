@@ -22,7 +22,7 @@ _AS_WEIGHTS: tuple[Order, Order] = (0, 1, 2, 3), (0, 1, 3, 2)
 
 def cache_orders(target: Target, attention: Attention) -> tuple[Order, Order]:
     """How the keys and the values are to lie in memory. Blocks cannot be taken apart."""
-    keys, values = _AS_WEIGHTS if target.merges_products else _BY_HEAD
+    keys, values = _AS_WEIGHTS if target.attends_in_layers else _BY_HEAD
     return (
         keys if attention.keys.view.type in (Type.F16, Type.F32) else _AS_IN_GGML,
         values if attention.values.view.type in (Type.F16, Type.F32) else _AS_IN_GGML,
@@ -34,7 +34,7 @@ def lower_attention(g: Dataflow, attention: Attention) -> None:
     mask = g.ports.step_mask(attention.masks[0], window + tokens, MASKED)
     scale = attention.scale / attention.cap if attention.cap else attention.scale
     queries = _scaled(g, g.permute(g.read(attention.queries), (0, 2, 1, 3)), scale)
-    attend = _as_layers if g.target.merges_products else _by_head
+    attend = _as_layers if g.target.attends_in_layers else _by_head
     g.write(attention.result, attend(g, attention, queries, mask))
 
 

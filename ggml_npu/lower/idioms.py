@@ -1,6 +1,5 @@
 """Short phrases of QNN ops that several families of lowerings use."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -19,22 +18,12 @@ def full(g: Builder, shape: Sequence[int], value: float, dtype: DTypeLike) -> Va
     return g.static(shape, dtype, lambda: np.full(shape, value, dtype))
 
 
-def look_up(g: Builder, x: Value, indices: Value, axis: int = 0) -> Value:
-    """Gathers. HTP misreads int32 rows of 2, 4 or 8 elements, so there they get one more."""
-    length = math.prod(x.shape[axis + 1 :])
-    if not (g.target.is_htp and x.dtype == np.int32 and length in (2, 4, 8)):
-        return Builder.gather(g, x, indices, axis)
-    longer = pad(g, g.reshape(x, (-1, x.shape[axis], length)), 2, 0, 1)
-    rows = g.slice(g.gather(longer, g.reshape(indices, [-1]), 1), 2, 0, length)
-    return g.reshape(rows, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
-
-
 def take(g: Builder, x: Value, indices: ArrayLike, axis: int) -> Value:
     """Gathers by indices that are known when compiling."""
     places = np.ravel(indices)
     if np.array_equal(places, np.arange(x.shape[axis])):
         return x
-    return look_up(g, x, g.constant(places, np.int32), axis)
+    return g.gather(x, g.constant(places, np.int32), axis)
 
 
 def spread(g: Builder, x: Value, axis: int, length: int) -> Value:

@@ -6,7 +6,6 @@ import numpy as np
 
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Node, block_of
-from ggml_npu.lower.idioms import look_up
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.passes.layout import Layout, extract, overlay
@@ -28,7 +27,7 @@ def get_rows(g: Dataflow, node: Node) -> Value:
     if batch != [1, 1]:
         starts = np.arange(np.prod(batch)).reshape(1, *batch, 1) * rows
         indices = g.add(indices, g.constant(starts, np.int32))
-    return look_up(g, g.reshape(table, (-1, length)), g.reshape(indices, [-1]))
+    return g.gather(g.reshape(table, (-1, length)), g.reshape(indices, [-1]))
 
 
 @lowers("SET_ROWS", sources=3, moves=True)

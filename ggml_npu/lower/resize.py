@@ -16,25 +16,12 @@ _ALIGN_CORNERS, _ANTIALIAS = 1 << 8, 1 << 9
 @lowers("PAD", params="iiiiiiiii", moves=True)
 def pad_op(g: Dataflow, node: Node, *params: int) -> Value:
     x, circular = g.read(node.src(0)), params[8]
-    padded_axes = sum(a != b for a, b in zip(x.shape, node.shape, strict=True))
     for axis, before, after in zip((3, 2, 1, 0), params[0:8:2], params[1:8:2], strict=True):
         if circular:
             x = take(g, x, (np.arange(node.shape[axis]) - before) % x.shape[axis], axis)
-        elif g.target.is_htp and x.dtype == np.int32 and padded_axes > 1:
-            x = _pad_bits(g, x, axis, before, after)
         else:
             x = pad(g, x, axis, before, after)
     return x
-
-
-def _pad_bits(g: Dataflow, x: Value, axis: int, before: int, after: int) -> Value:
-    """HTP garbles int32 that gets constant borders along two axes, so these zeros are computed."""
-    zeros = g.mul(g.slice(x, axis, 0, 1), 0)
-
-    def border(length: int) -> list[Value]:
-        return [g.tile(zeros, (*x.shape[:axis], length, *x.shape[axis + 1 :]))] if length else []
-
-    return g.concat([*border(before), x, *border(after)], axis)
 
 
 @lowers("PAD_REFLECT_1D", params="ii", moves=True)

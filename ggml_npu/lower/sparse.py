@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ggml_npu.ir import Node
-from ggml_npu.lower.idioms import above, clamp, full, is_unmasked, look_up, pad, relu, total, where
+from ggml_npu.lower.idioms import above, clamp, full, is_unmasked, pad, relu, total, where
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
@@ -45,7 +45,7 @@ def top_k_mask(g: Dataflow, node: Node) -> Value:
         slots = g.mul(slots, g.cast(g.reshape(live, slots.shape), np.int32))
     if blocks:
         members = pad(g, _slots(g, blocks, cells), 0, 1, 1)
-        slots = g.reshape(look_up(g, members, g.reshape(slots, [-1])), (rows, -1))
+        slots = g.reshape(g.gather(members, g.reshape(slots, [-1])), (rows, -1))
     elif limit > cells:
         slots = g.minimum(slots, cells + 1)
     if extra:

@@ -1,14 +1,19 @@
-"""Shapes that HTP's compiler gets wrong in silence, and equal ones that it gets right."""
+"""Ops that HTP's compiler gets wrong in silence, and equal ones that it gets right."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
+from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.graph import Graph, Op, Shape, Value
 from ggml_npu.qnn.target import Target
 
 _TILE_HEIGHT = 8
 _BY_ELEMENT = ("ElementWise", "Cast", "Elu", "Gelu", "Relu", "Sigmoid", "Tanh")
+
+_Producers = Mapping[Value, Op]
 
 
 def without_batch(target: Target, shape: Shape) -> Shape:
@@ -22,32 +27,35 @@ def repair(target: Target, graph: Graph) -> Graph:
     if not target.is_htp:
         return graph
     ops: list[Op] = []
-    sources: dict[Value, Value] = {}  # what each reshaped value came from
-
-    def reshaped(x: Value, shape: Shape) -> Value:
-        if x.shape != shape:
-            x = sources.get(x, x)
-        if x.shape != shape:
-            ops.append(Op("Reshape", (x,), (x := Value(shape, x.dtype),), {}))
-        return x
-
+    producers: dict[Value, Op] = {}
     for op in graph.ops:
-        if shapes := _safe_shapes(target, op):
-            result = Value(shapes[-1], op.outputs[0].dtype)
-            ops.append(
-                replace(op, inputs=tuple(map(reshaped, op.inputs, shapes)), outputs=(result,))
-            )
-            op = Op("Reshape", (result,), op.outputs, {})
-        if op.type == "Reshape":
-            sources[op.outputs[0]] = op.inputs[0]
-        ops.append(op)
+        mended = [op]
+        if not any(value.quantization for value in (*op.inputs, *op.outputs)):
+            g = Builder(target)
+            if result := _in_safe_shape(g, op, producers) or _with_safe_integers(g, op, producers):
+                mended = [*g.finish([result]).ops, Op("Reshape", (result,), op.outputs, {})]
+        ops += mended
+        producers.update(dict.fromkeys(op.outputs, mended[-1]))
     return Graph.reaching(graph.outputs, ops)
+
+
+def _in_safe_shape(g: Builder, op: Op, producers: _Producers) -> Value | None:
+    def reshaped(x: Value, shape: Shape) -> Value:
+        if x.shape != shape and x in producers and producers[x].type == "Reshape":
+            x = producers[x].inputs[0]
+        return x if x.shape == shape else g.op("Reshape", [x], shape)
+
+    if not (shapes := _safe_shapes(g.target, op)):
+        return None
+    inputs = list(map(reshaped, op.inputs, shapes))
+    result = replace(op.outputs[0], shape=shapes[-1], name="")
+    return g.multi_op(op.type, inputs, [result], **op.params)[0]
 
 
 def _safe_shapes(target: Target, op: Op) -> Sequence[Shape]:
     """For the op's inputs and then its result, if they need others."""
     shapes, shape = [value.shape for value in op.inputs], op.outputs[0].shape
-    if op.type == "RmsNorm" and op.params["axes"].tolist() == [3]:
+    if op.type == "RmsNorm" and len(shape) == 4 and op.params["axes"].tolist() == [3]:
         # Beyond the first tile of axis 1, a row can be scaled by another's mean square.
         flat = (1, 1, math.prod(shape[:3]), shape[3])
         return [flat, *shapes[1:], flat] if shape[0] * shape[1] > _TILE_HEIGHT else []
@@ -58,3 +66,33 @@ def _safe_shapes(target: Target, op: Op) -> Sequence[Shape]:
 
 def _swapped(shape: Shape) -> Shape:
     return (1, shape[0], *shape[2:])
+
+
+def _with_safe_integers(g: Builder, op: Op, producers: _Producers) -> Value | None:
+    x = op.inputs[0]
+    if x.dtype == np.int32 and op.type == "Gather":
+        axis = int(op.params.get("axis", 0))
+        if math.prod(x.shape[axis:][1:]) in (2, 4, 8):
+            return _gather_longer_rows(g, x, op.inputs[1], axis)
+    if x.dtype == np.int32 and _adds_border(op):
+        for part in op.inputs:
+            if part in producers and _adds_border(producers[part]):
+                return _concat_computed(g, op.inputs, part, int(op.params["axis"]))
+    return None
+
+
+def _gather_longer_rows(g: Builder, x: Value, indices: Value, axis: int) -> Value:
+    """Rows of 2, 4 or 8 integers are misread, so they get one more."""
+    rows = g.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], -1))
+    longer = g.concat([rows, g.slice(rows, 2, 0, 1)], 2)
+    return g.slice(g.gather(longer, g.reshape(indices, [-1]), 1), 2, 0, rows.shape[2])
+
+
+def _adds_border(op: Op) -> bool:
+    return op.type == "Concat" and any(part.is_static for part in op.inputs)
+
+
+def _concat_computed(g: Builder, parts: Sequence[Value], live: Value, axis: int) -> Value:
+    """A constant border around another is garbled, so this one is made to depend on `live`."""
+    zeros = g.mul(g.slice(live, axis, 0, 1), 0)
+    return g.concat([g.add(g.tile(zeros, x.shape), x) if x.is_static else x for x in parts], axis)

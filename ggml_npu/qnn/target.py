@@ -15,6 +15,7 @@ class Target:
     slices_in_place: bool = False  # slicing a cache costs it less than a copy costs the host
     shares_by_context: bool = False  # graphs share a weight only if it is the context's tensor
     merges_products: bool = False  # starting a product costs it more than copying its operands
+    attends_in_layers: bool = False  # it is quickest with the cache as a linear layer's weights
     is_htp: bool = False
     soc: int = 0
     vtcm_mb: int = 8
@@ -40,6 +41,7 @@ _TARGETS = {
             has_rms_norm=False,
             shares_by_context=True,
             merges_products=True,
+            attends_in_layers=True,
         ),
         Target("QNN-GPU", np.dtype(np.float32), has_rms_norm=False),
     )
