@@ -19,6 +19,8 @@ COPIES = {
     "a chain": lambda g: g.pad(
         g.concat(wide(g, 5, 2), g.repeat_4d(wide(g, 5), 5, 3, 1, 1), 1), 1, 0, 0, 0
     ),
+    "more than VTCM holds": lambda g: g.dup(wide(g, 1100, 2048)),
+    "a part that VTCM cannot hold": lambda g: g.concat(wide(g, 1100, 2048), wide(g, 1100, 3), 1),
     "one pad after another": lambda g: g.pad(g.pad(wide(g, 6, 11, 3), 2, 0, 0, 0), 0, 2, 0, 0),
     "rows into a state": lambda g: g.cpy(g.get_rows(wide(g, 6, 4), g.ints([3, 0])), wide(g, 12)),
     "rows by computed indices": lambda g: g.get_rows(

@@ -90,6 +90,7 @@ CASES = {
     "add a row": lambda g: g.add(g.x(33, 5), g.weight(33)),
     "add repeated": lambda g: g.add(g.x(12, 6, 2), g.x(4, 3)),
     "add f16": lambda g: g.add(g.x(33, 5, type="F16"), g.x(33, 5, type="F16")),
+    "add lone channels": lambda g: g.add(g.x(1, 1, 260, 260), g.x(1, 1, 260)),
     "add weights alone": lambda g: g.add(g.weight(33), g.weight(33)),
     "sub": lambda g: g.sub(g.x(33, 5), g.x(1, 5)),
     "mul": lambda g: g.mul(g.x(33, 5, 3), g.weight(33)),

@@ -116,7 +116,8 @@ def _overlap_add(g: Dataflow, x: Value, stride: int, crop: int, length: int) -> 
     step = np.minimum(at // stride, steps - 1) - np.arange(min(steps, -(-taps // stride)))
     tap = at - step * stride
     places = np.where((step >= 0) & (tap < taps), step * taps + tap, steps * taps)
-    terms = take(g, pad(g, g.reshape(x, (-1, planes)), 0, 0, 1), places, 0)
+    has_gaps = (places == steps * taps).any()  # which read a row of zeros
+    terms = take(g, pad(g, g.reshape(x, (-1, planes)), 0, 0, int(has_gaps)), places, 0)
     return g.reshape(total(g, g.reshape(terms, (length, -1, planes)), 1), (length, planes))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Tensor, Type, block_of
 from ggml_npu.passes.layout import Layout, extract, from_memory_order
-from ggml_npu.passes.repairs import without_batch
+from ggml_npu.passes.repairs import safe_shape
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.graph import Array, DType, Shape, Value
 from ggml_npu.wire import Port, PortKind
@@ -151,7 +151,7 @@ class Ports:
         if tensor.type in _READ_ONLY:
             raise Unsupported.not_written(f"{tensor.type.name} results")
         kind = PortKind.ROWS if indices else PortKind.VIEW
-        at_edge = self._g.reshape(value, without_batch(self._g.target, value.shape))
+        at_edge = self._g.reshape(value, safe_shape(self._g.target, value.shape))
         result = self._g.output(at_edge, stored_type(tensor))
         converts = tensor.type not in _NATIVE
         self.outputs.append(
@@ -160,6 +160,6 @@ class Ports:
 
     def _add(self, key: Hashable, port: Port) -> Value:
         shape = port.value.shape
-        at_edge = replace(port.value, shape=without_batch(self._g.target, shape))
+        at_edge = replace(port.value, shape=safe_shape(self._g.target, shape))
         first = self._inputs.setdefault(key, replace(port, value=at_edge)).value
         return self._g.reshape(first, shape)

@@ -1,4 +1,4 @@
-"""Ops that HTP's compiler gets wrong in silence, and equal ones that it gets right."""
+"""Replaces ops that HTP's compiler gets wrong in silence, or makes very slow, with equal ones."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,21 +6,42 @@ from dataclasses import replace
 
 import numpy as np
 
+from ggml_npu.passes.copies import copy_in_tiles, folded
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.graph import Graph, Op, Shape, Value
 from ggml_npu.qnn.target import Target
 
 _TILE_HEIGHT = 8
+_LONG_COLUMN = 1 << 16
+_LONGEST_AXIS = 1 << 21  # a longer row of floats does not fit VTCM, and HTP does not split it
 _BY_ELEMENT = ("ElementWise", "Cast", "Elu", "Gelu", "Relu", "Sigmoid", "Tanh")
 
 _Producers = Mapping[Value, Op]
 
 
-def without_batch(target: Target, shape: Shape) -> Shape:
-    """Long rows of [n, 1, rows, columns] are misplaced where their type changes, or crash it."""
-    if target.is_htp and len(shape) == 4 and shape[1] == 1 and shape[2] > 1:
-        return _swapped(shape)
-    return shape
+def safe_shape(target: Target, shape: Shape) -> Shape:
+    """For a port, or for work that goes element by element."""
+    if not target.is_htp:
+        return shape
+    return folded(shape) if max(shape) > _LONGEST_AXIS else _in_order(shape, _safe_order(shape))
+
+
+def _safe_order(shape: Shape) -> list[int]:
+    """Only axes of length 1 move, so the elements stay where they are."""
+    axes = list(range(len(shape)))
+    # A tile has room for 32 channels or more, and a lone one takes all of it.
+    if shape[-1] == 1 and math.prod(shape) >= _LONG_COLUMN:
+        return sorted(axes, key=lambda axis: shape[axis] > 1)
+    # Long rows of [n, 1, rows, columns] are misplaced where their type changes, or crash it.
+    if len(shape) == 4 and shape[1] == 1 and shape[2] > 1:
+        return [1, 0, 2, 3]
+    return axes
+
+
+def _in_order(shape: Shape, order: Sequence[int]) -> Shape:
+    whole = (1,) * (len(order) - len(shape)) + shape
+    moved = tuple(whole[axis] for axis in order)
+    return shape if moved == whole else moved
 
 
 def repair(target: Target, graph: Graph) -> Graph:
@@ -35,8 +56,8 @@ def repair(target: Target, graph: Graph) -> Graph:
             if result := _in_safe_shape(g, op, producers) or _with_safe_integers(g, op, producers):
                 mended = [*g.finish([result]).ops, Op("Reshape", (result,), op.outputs, {})]
         ops += mended
-        producers.update(dict.fromkeys(op.outputs, mended[-1]))
-    return Graph.reaching(graph.outputs, ops)
+        producers.update(dict.fromkeys(op.outputs, op if _adds_border(op) else mended[-1]))
+    return copy_in_tiles(target, Graph.reaching(graph.outputs, ops))
 
 
 def _in_safe_shape(g: Builder, op: Op, producers: _Producers) -> Value | None:
@@ -59,13 +80,11 @@ def _safe_shapes(target: Target, op: Op) -> Sequence[Shape]:
         # Beyond the first tile of axis 1, a row can be scaled by another's mean square.
         flat = (1, 1, math.prod(shape[:3]), shape[3])
         return [flat, *shapes[1:], flat] if shape[0] * shape[1] > _TILE_HEIGHT else []
-    if op.type.startswith(_BY_ELEMENT) and without_batch(target, shape) != shape:
-        return [_swapped(each) if len(each) == 4 else each for each in (*shapes, shape)]
-    return []
-
-
-def _swapped(shape: Shape) -> Shape:
-    return (1, shape[0], *shape[2:])
+    if not op.type.startswith(_BY_ELEMENT) or (safe := safe_shape(target, shape)) == shape:
+        return []
+    if all(each == shape or each == (1,) for each in shapes):
+        return [safe if each == shape else each for each in (*shapes, shape)]
+    return [_in_order(each, _safe_order(shape)) for each in (*shapes, shape)]
 
 
 def _with_safe_integers(g: Builder, op: Op, producers: _Producers) -> Value | None:
