@@ -20,6 +20,7 @@ _BATCH_CASES, _BATCH_WORK = 250, 5_000_000_000
 _SLOW_TO_START = re.compile(r"=iq[123]_")  # each process first builds these encoders' tables
 
 _RESULT = re.compile(r"(.*)  (\w+\(.*\)): (OK|FAIL|SUPPORTED|NOT SUPPORTED|not supported.*)$")
+_RELEASE = re.compile(r"Device description: Qualcomm.*QNN v?(\d+\.\d+)")
 _ERROR = re.compile(r"\[\w+\] ERR = ([\d.]+) > ([\d.]+) ")
 
 
@@ -77,7 +78,7 @@ class Sweep:
         stem = f"{host.package}-{host.version}-{device}"
         self.claims = Journal(folder / f"{stem}-support.jsonl")
         self.results = Journal(folder / f"{stem}-ops.jsonl")
-        self.dispatches, self._clock = 0, time.monotonic()
+        self.dispatches, self._clock, self._release = 0, time.monotonic(), ""
 
     def ask_support(self, ops: Sequence[str] = ()) -> None:
         arguments = ["support", "-b", backend(self.device), *(["-o", ",".join(ops)] if ops else [])]
@@ -116,7 +117,9 @@ class Sweep:
 
     def _record(self, case: Case, outcome: Outcome, detail: str) -> None:
         seconds, self._clock = round(time.monotonic() - self._clock, 2), time.monotonic()
-        self.results.add(case.name, outcome=outcome, detail=detail, seconds=seconds)
+        self.results.add(
+            case.name, outcome=outcome, detail=detail, seconds=seconds, qairt=self._release
+        )
         if outcome in (Outcome.FAILED, Outcome.UNFINISHED):
             print(f"{outcome}: {case.name} {detail}", file=sys.stderr)
 
@@ -131,6 +134,8 @@ class Sweep:
             run = Run(self.host, self.device, PROGRAM, arguments, self.patience, preload)
             log, seen = "", defaultdict[str, list[tuple[Outcome, str]]](list)
             for line in run:
+                if release := _RELEASE.search(line):
+                    self._release = release[1]
                 if not (match := _RESULT.match(line)):
                     log = line if line.startswith("ggml-npu: ") or not log else log
                     continue

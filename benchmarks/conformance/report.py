@@ -44,6 +44,12 @@ def op_table(sweep: ops.Sweep) -> str:
 
     taken = [op for op in listed if claimed[op]]
     table = _table(["Op", "Cases", *_COLUMNS], map(row, ["**all**", *named, _OTHERS]))
+    releases = Counter[str]()
+    for case in sweep.cases:
+        if sweep.outcome(case) in (*ops.GOOD, Outcome.FAILED):
+            releases[sweep.results[case.name].get("qairt", "unknown")] += case.copies
+    shares = " and ".join(f"{n:,} in QAIRT {name}" for name, n in sorted(releases.items()))
+    table = f"Cases compared: {shares}.\n\n{table}"
     if not listed:
         return f"`support` mode has not been run.\n\n{table}"
     return (
