@@ -116,6 +116,7 @@ CASES = {
     "rope yarn": lambda g: rope(g, 2, scale=0.25, yarn=1.0),
     "rope at 3,000": lambda g: rope(g, 0, start=3000),
     "soft_max": lambda g: g.soft_max(g.x(50, 7)),
+    "soft_max of long rows": lambda g: g.soft_max(g.x(131_101, 2, scale=3)),
     "soft_max masked": lambda g: g.soft_max_ext(g.x(40, 5, 6), g.causal(40, 5, "F32"), 0.5, 0.0),
     "soft_max alibi": lambda g: g.soft_max_ext(g.x(40, 5, 6), g.x(40, 5, type="F16"), 0.5, 8.0),
     "soft_max sinks": lambda g: with_sinks(g, g.soft_max(g.x(9, 5, 6)), "ggml_soft_max_add_sinks"),
@@ -258,6 +259,13 @@ def test_a_softmax_row_that_is_all_masked_harms_no_other(ggml_host, target, bias
     assert counts["dispatches"] == 1
     assert np.isfinite(result).all()  # ggml's CPU gives NaN there
     assert nmse(result[0, 0, 0], weights / weights.sum()) <= TOLERANCE[target]
+
+
+def test_softmax_weights_below_the_range_of_fp16_are_rounded_well(start):
+    scores = np.random.default_rng(0).uniform(-1, 1, 650_000).astype(np.float16)
+    result = start("htp")(graphs.compare, lambda g: g.soft_max(g.array(scores)))
+    assert result.counts["dispatches"] == 1
+    assert nmse(result.actual[0], result.expected[0].astype(np.float16)) <= TOLERANCE["htp"]
 
 
 def solve_tri(g):
