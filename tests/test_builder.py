@@ -143,6 +143,21 @@ def test_integer_borders_along_two_axes(start, target):
         assert_array_equal(start(target)(run, *parts), whole)
 
 
+@pytest.mark.parametrize("side", [0, 1])
+def test_a_border_around_a_slice_of_an_input(start, side):
+    """HTP's own Concat shows what the slice cut off."""
+
+    def run(x):
+        g = Builder()
+        parts = [g.slice(g.input(x.shape, "f2"), 1, 64, 128)]
+        parts.insert(side, g.weight(np.full((8, 1), -7, "f2")))
+        with g.build(g.concat(parts, 1)) as model:
+            return model.infer(x)["output"]
+
+    x = np.random.default_rng(0).uniform(1, 9, (8, 512)).astype("f2")
+    assert_array_equal(start("htp")(run, x), np.insert(x[:, 64:128], 64 * side, -7, 1))
+
+
 def test_rms_norm_of_many_heads(start):
     """HTP's own scales some rows by another's mean square."""
 

@@ -188,6 +188,7 @@ CASES = {
     "repeat": lambda g: g.repeat_4d(g.x(5, 1, 2), 10, 3, 4, 2),
     "set": lambda g: g.set_2d(g.x(9, 6), g.x(4, 3), 36, 44),
     "acc": lambda g: g.acc(g.x(9, 6), g.x(4, 3), 36, 216, 216, 44),
+    "conv_transpose_1d of one channel": lambda g: g.conv_transpose_1d(g.x(3), g.x(13), 3, 0, 1),
     "pad": lambda g: g.pad_ext(g.x(5, 3, 2), 1, 2, 0, 3, 1, 0, 0, 1),
     "pad at the ends": lambda g: g.pad_ext(g.x(6, 11, 17, 22), 0, 2, 0, 4, 0, 6, 0, 8),
     "pad circular": lambda g: g.pad_ext_circular(g.x(5, 3, 2), 1, 2, 0, 3, 1, 0, 0, 0),

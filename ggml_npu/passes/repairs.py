@@ -53,10 +53,10 @@ def repair(target: Target, graph: Graph) -> Graph:
         mended = [op]
         if not any(value.quantization for value in (*op.inputs, *op.outputs)):
             g = Builder(target)
-            if result := _in_safe_shape(g, op, producers) or _with_safe_integers(g, op, producers):
+            if result := _in_other_ops(g, op, producers) or _in_safe_shape(g, op, producers):
                 mended = [*g.finish([result]).ops, Op("Reshape", (result,), op.outputs, {})]
         ops += mended
-        producers.update(dict.fromkeys(op.outputs, op if _adds_border(op) else mended[-1]))
+        producers.update(dict.fromkeys(op.outputs, mended[-1]))
     return copy_in_tiles(target, Graph.reaching(graph.outputs, ops))
 
 
@@ -87,16 +87,18 @@ def _safe_shapes(target: Target, op: Op) -> Sequence[Shape]:
     return [_in_order(each, _safe_order(shape)) for each in (*shapes, shape)]
 
 
-def _with_safe_integers(g: Builder, op: Op, producers: _Producers) -> Value | None:
+def _in_other_ops(g: Builder, op: Op, producers: _Producers) -> Value | None:
     x = op.inputs[0]
-    if x.dtype == np.int32 and op.type == "Gather":
+    if op.type == "Gather" and x.dtype == np.int32:
         axis = int(op.params.get("axis", 0))
         if math.prod(x.shape[axis:][1:]) in (2, 4, 8):
             return _gather_longer_rows(g, x, op.inputs[1], axis)
-    if x.dtype == np.int32 and _adds_border(op):
-        for part in op.inputs:
-            if part in producers and _adds_border(producers[part]):
-                return _concat_computed(g, op.inputs, part, int(op.params["axis"]))
+    if op.type == "Concat" and _loses_border(op, producers):
+        return _concat_computed(g, op.inputs, int(op.params["axis"]))
+    if op.type == "FullyConnected" and len(op.inputs) == 2 and op.inputs[1].shape[1] == 1:
+        # HTP makes this a product by element, and then fails to compile if that is reshaped.
+        column = g.tile(g.reshape(x, (-1, 1)), (x.size, op.inputs[1].size))
+        return g.mul(column, g.reshape(op.inputs[1], (1, -1)))
     return None
 
 
@@ -107,11 +109,29 @@ def _gather_longer_rows(g: Builder, x: Value, indices: Value, axis: int) -> Valu
     return g.slice(g.gather(longer, g.reshape(indices, [-1]), 1), 2, 0, rows.shape[2])
 
 
-def _adds_border(op: Op) -> bool:
-    return op.type == "Concat" and any(part.is_static for part in op.inputs)
+def _loses_border(concat: Op, producers: _Producers) -> bool:
+    """A constant border may stay unwritten: around integers, or around a slice of an input."""
+
+    def source(x: Value) -> Op | None:
+        op = producers.get(x)
+        return source(op.inputs[0]) if op and op.type == "Reshape" else op
+
+    def slices_input(x: Value) -> bool:
+        op = source(x)
+        if not op or op.type != "StridedSlice":
+            return False
+        return not source(op.inputs[0]) or slices_input(op.inputs[0])
+
+    parts = concat.inputs
+    if len({x.is_static for x in parts}) < 2:
+        return False
+    return parts[0].dtype == np.int32 or any(map(slices_input, parts))
 
 
-def _concat_computed(g: Builder, parts: Sequence[Value], live: Value, axis: int) -> Value:
-    """A constant border around another is garbled, so this one is made to depend on `live`."""
-    zeros = g.mul(g.slice(live, axis, 0, 1), 0)
-    return g.concat([g.add(g.tile(zeros, x.shape), x) if x.is_static else x for x in parts], axis)
+def _concat_computed(g: Builder, parts: Sequence[Value], axis: int) -> Value:
+    edge = g.slice(next(x for x in parts if not x.is_static), axis, 0, 1)
+
+    def computed(x: Value) -> Value:
+        return g.maximum(g.minimum(g.tile(edge, x.shape), x), x)
+
+    return g.concat([computed(x) if x.is_static else x for x in parts], axis)
