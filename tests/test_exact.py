@@ -24,6 +24,7 @@ COPIES = {
     "a pad where a slice cut": lambda g: g.pad(
         g.view_2d(wide(g, 512, 8), 256, 8, 2048, 0), 1, 0, 0, 0
     ),
+    "a pad of one element": lambda g: g.pad(wide(g, 1023), 1, 0, 0, 0),
     "one pad after another": lambda g: g.pad(g.pad(wide(g, 6, 11, 3), 2, 0, 0, 0), 0, 2, 0, 0),
     "rows into a state": lambda g: g.cpy(g.get_rows(wide(g, 6, 4), g.ints([3, 0])), wide(g, 12)),
     "rows by computed indices": lambda g: g.get_rows(

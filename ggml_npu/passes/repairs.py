@@ -130,8 +130,7 @@ def _loses_border(concat: Op, producers: _Producers) -> bool:
 
 def _concat_computed(g: Builder, parts: Sequence[Value], axis: int) -> Value:
     edge = g.slice(next(x for x in parts if not x.is_static), axis, 0, 1)
-
-    def computed(x: Value) -> Value:
-        return g.maximum(g.minimum(g.tile(edge, x.shape), x), x)
-
-    return g.concat([computed(x) if x.is_static else x for x in parts], axis)
+    if edge.dtype != np.int32:  # an infinity would not give 0
+        edge = g.maximum(g.minimum(edge, 1), -1)
+    zeros = g.mul(edge, 0)
+    return g.concat([g.add(g.tile(zeros, x.shape), x) if x.is_static else x for x in parts], axis)
