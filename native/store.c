@@ -36,15 +36,19 @@ void store_drop(const void *owner) {
         if (!owner || residents[i].name.owner == owner) drop_at(i);
 }
 
+static void drop_oldest(void) {
+    size_t oldest = 0;
+    for (size_t i = 1; i < count; i++)
+        if (residents[i].used < residents[oldest].used) oldest = i;
+    drop_at(oldest);
+}
+
 static void make_room(size_t wanted) {
     while (count) {
-        size_t total = wanted, oldest = 0;
-        for (size_t i = 0; i < count; i++) {
-            total += residents[i].executable->size;
-            if (residents[i].used < residents[oldest].used) oldest = i;
-        }
+        size_t total = wanted;
+        for (size_t i = 0; i < count; i++) total += residents[i].executable->size;
         if (count < MOST_RESIDENT && total <= settings.resident_mb << 20) return;
-        drop_at(oldest);
+        drop_oldest();
     }
 }
 
@@ -73,7 +77,12 @@ static npu_status admit(const npu_device *device, store_name name, npu_bytes com
                         npu_executable **executable) {
     retire_family(name);
     make_room(compiled.size);
-    NPU_TRY(executable_load(device, compiled, executable));
+    // The NPU's own memory can run out first, and QNN does not say how much a graph needs of it.
+    npu_status status;
+    while ((status = executable_load(device, compiled, executable))) {
+        if (!count || qnn_restarted) return status;
+        for (size_t keep = count / 2; count > keep;) drop_oldest();
+    }
     residents[count++] = (resident){name, *executable, ++clock};
     return NPU_OK;
 }

@@ -107,6 +107,19 @@ def test_cases_that_share_a_name_get_their_worst_result(tmp_path, monkeypatch):
     assert sweep.outcome(case) == Outcome.FAILED
 
 
+@pytest.mark.parametrize(
+    ("said", "outcome"), [("compiling 1 op", Outcome.ROUNDED), ("QNN could not", Outcome.FAILED)]
+)
+def test_a_failed_compute_is_not_put_down_to_rounding(tmp_path, monkeypatch, said, outcome):
+    sweep = ops.Sweep(HOSTS[3], "htp", tmp_path)
+    cases = [case for case in sweep.cases if case.op == "EXP" and case.copies == 1][:2]
+    misses = [f"[EXP] ERR = 2.0 > 0.1   {case.name}: FAIL" for case in cases]
+    plain, rounded = [f"ggml-npu: {said}", *misses], [f"  {case.name}: OK" for case in cases]
+    monkeypatch.setattr(Run, "__iter__", lambda run: iter(rounded if run.preload else plain))
+    sweep.run(cases)
+    assert [sweep.outcome(case) for case in cases] == [outcome] * 2
+
+
 def test_a_tie_between_two_f8_numbers_is_no_failure(tmp_path):
     sweep = ops.Sweep(HOSTS[3], "htp", tmp_path)
     sweep.run(cases := [case for case in sweep.cases if case.name.startswith("ADD(type=f8")])

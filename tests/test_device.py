@@ -33,6 +33,17 @@ def board(start, shared_memory):
         assert host(standin.counts)["violations"] == 0, host.stderr
 
 
+def test_old_graphs_make_way_when_the_npu_is_full(board):
+    def run():
+        shapes = (1, 2, 3, 4, 5, 6, 1)
+        return [graphs.compare(lambda g, n=n: g.sqr(g.x(32, n))) for n in shapes]
+
+    results = board(STANDIN_MOST_CONTEXTS=3)(run)
+    assert all(each.counts["dispatches"] == 1 for each in results)
+    assert max(each.error for each in results) <= OP_TOLERANCE["htp"]
+    assert (results[-1].counts["loads"], results[-1].counts["compiles"]) == (1, 0)
+
+
 def test_the_chip_is_detected_and_compiled_for(board, tmp_path):
     def vtcm_of_binary():
         graphs.compare(product)

@@ -21,6 +21,7 @@ _SLOW_TO_START = re.compile(r"=iq[123]_")  # each process first builds these enc
 
 _RESULT = re.compile(r"(.*)  (\w+\(.*\)): (OK|FAIL|SUPPORTED|NOT SUPPORTED|not supported.*)$")
 _RELEASE = re.compile(r"Device description: Qualcomm.*QNN v?(\d+\.\d+)")
+_TROUBLE = re.compile(r"ggml-npu: (?!compiling |using |warning: |.* weights expand )")
 _ERROR = re.compile(r"\[\w+\] ERR = ([\d.]+) > ([\d.]+) ")
 
 
@@ -132,16 +133,18 @@ class Sweep:
         while waiting:
             arguments = ["test", "-b", backend(self.device), "-o", ",".join(waiting)]
             run = Run(self.host, self.device, PROGRAM, arguments, self.patience, preload)
-            log, seen = "", defaultdict[str, list[tuple[Outcome, str]]](list)
+            log, trouble = "", ""  # the plugin does not repeat an error, so it stands for the run
+            seen = defaultdict[str, list[tuple[Outcome, str]]](list)
             for line in run:
                 if release := _RELEASE.search(line):
                     self._release = release[1]
+                trouble = line if _TROUBLE.match(line) else trouble
                 if not (match := _RESULT.match(line)):
                     log = line if line.startswith("ggml-npu: ") or not log else log
                     continue
                 if case := waiting.get(match[2]):
                     outcome = self._classify(match[3], match[1])
-                    detail = f"{match[1]} {log if outcome == Outcome.FAILED else ''}"
+                    detail = f"{match[1]} {trouble or log if outcome == Outcome.FAILED else ''}"
                     seen[case.name].append((outcome, detail.strip()[:500]))
                     if len(seen[case.name]) == case.copies:
                         worst = max(seen[case.name], key=lambda each: _BY_GRAVITY.index(each[0]))
@@ -172,7 +175,7 @@ def is_near(complaints: str) -> bool:
 
 def _may_not_fit(detail: str) -> bool:
     is_copy = re.search(r"\[CPY\] ERR = [\d.]+ > 0\.0+\b", detail)
-    return not is_copy and not detail.startswith("signal")
+    return not is_copy and not detail.startswith("signal") and not _TROUBLE.search(detail)
 
 
 def _batches(cases: Sequence[Case]) -> list[list[Case]]:

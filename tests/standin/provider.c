@@ -22,7 +22,7 @@ enum {
     CONTEXT_FROM_BINARY = 13, CONTEXT_FREE = 14, FINALIZE = 19, GRAPH_RETRIEVE = 20, EXECUTE = 21,
     REGISTER = 35, DEREGISTER = 36, PLATFORM = 37, INFRASTRUCTURE = 39, DEVICE_CREATE = 40,
 };
-enum { RESTARTED = 1007 };
+enum { NO_MEMORY = 1002, RESTARTED = 1007 };
 
 typedef uint64_t (*function)(void *, void *, void *, void *, void *, void *, void *);
 
@@ -133,6 +133,8 @@ static uint64_t join_group(const void *option) {
 
 static uint64_t context_from_binary(void *a, void *b, void **options, void *d, void *e, void *f, void *g) {
     uint64_t error = fault("contextCreateFromBinary");
+    const char *room = getenv("STANDIN_MOST_CONTEXTS");
+    if (!error && room && *standin_counter("contexts") >= atol(room)) error = NO_MEMORY;
     joining = NULL;
     if (!error && options && !getenv("STANDIN_REAL_GROUPS")) error = join_group(options[0]), options = NULL;
     if (!error) error = real[CONTEXT_FROM_BINARY](a, b, options, d, e, f, g);
