@@ -134,7 +134,8 @@ static uint64_t join_group(const void *option) {
 static uint64_t context_from_binary(void *a, void *b, void **options, void *d, void *e, void *f, void *g) {
     uint64_t error = fault("contextCreateFromBinary");
     const char *room = getenv("STANDIN_MOST_CONTEXTS");
-    if (!error && room && *standin_counter("contexts") >= atol(room)) error = NO_MEMORY;
+    long loaded = *standin_counter("contexts") - *standin_counter("contexts freed");
+    if (!error && room && loaded >= atol(room)) error = NO_MEMORY;
     joining = NULL;
     if (!error && options && !getenv("STANDIN_REAL_GROUPS")) error = join_group(options[0]), options = NULL;
     if (!error) error = real[CONTEXT_FROM_BINARY](a, b, options, d, e, f, g);
