@@ -269,6 +269,17 @@ def test_softmax_weights_below_the_range_of_fp16_are_rounded_well(start):
     assert nmse(result.actual[0], result.expected[0].astype(np.float16)) <= TOLERANCE["htp"]
 
 
+def test_values_that_are_a_view_of_more_keys_than_vtcm_holds(ggml_host, target):
+    def build(g):
+        cache, strides = g.x(576, 2048, 4, type="F16"), (576 * 2, 576 * 2 * 2048)
+        k, v = (g.view_3d(cache, n, 1024, 4, *strides, 0) for n in (576, 512))
+        return g.flash_attn_ext(g.x(576, 1, 4), k, v, None, 576**-0.5, 0.0, 0.0)
+
+    result = ggml_host(graphs.compare, build)
+    assert result.counts["dispatches"] == 1
+    assert result.error <= TOLERANCE["htp"]  # ggml's CPU adds these up in fp16
+
+
 def solve_tri(g):
     lower = np.eye(11) + np.tri(11) * g.random.random((2, 11, 11)) / 4
     return g.solve_tri(g.array(lower), g.x(5, 11, 2), True, True, False)

@@ -12,6 +12,8 @@ from ggml_npu.qnn.graph import Array, Shape, Value
 
 MOST_AXES = 5  # in a QNN tensor on HTP
 
+Box = tuple[Shape, list[tuple[int, int, int]]]
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -78,7 +80,7 @@ class Layout:
         grids = np.ix_(*(np.arange(n) * s for n, s in zip(self.shape, self.strides, strict=True)))
         return np.asarray(self.offset + sum(grids))
 
-    def box_in(self, start: int, size: int) -> tuple[Shape, list[tuple[int, int, int]]] | None:
+    def box_in(self, start: int, size: int) -> Box | None:
         """A shape for `size` elements from `start`, and the slice of it that is this view."""
         shape, ranges, rest = [], [], self.offset - start
         for length, stride in self.runs:
@@ -99,12 +101,23 @@ def from_memory_order(g: Builder, x: Value, layout: Layout) -> Value:
     return g.permute(stored, np.argsort(layout.order).tolist())
 
 
+def sliceable(g: Builder, box: Box, view: Layout, itemsize: int) -> Box:
+    """HTP cannot cut a run of rows out of more than VTCM holds, unless they have their own axis."""
+    (*outer, length), (*ranges, (start, stop, _)) = box
+    row = view.shape[view.order[-1]]
+    is_large = g.target.is_htp and math.prod(box[0]) * itemsize > g.target.vtcm_mb << 20
+    is_of_rows = 1 < row < stop - start and math.gcd(length, start, stop) % row == 0
+    if not (is_large and is_of_rows and len(outer) + 2 <= MOST_AXES):
+        return box
+    return (*outer, length // row, row), [*ranges, (start // row, stop // row, 1), (0, row, 1)]
+
+
 def extract(g: Builder, memory: Value, start: int, view: Layout) -> Value:
     """The view, from a value that holds the root's elements from `start` on."""
     if box := view.box_in(start, memory.size):
-        shape, ranges = box
-        if (view.size, len(shape)) == (memory.size, 1):
+        if (view.size, len(box[0])) == (memory.size, 1):
             return from_memory_order(g, memory, view)
+        shape, ranges = sliceable(g, box, view, memory.dtype.itemsize)
         return from_memory_order(g, g.box(g.reshape(memory, shape), ranges), view)
     places = g.static([view.size], np.int32, lambda: (view.positions() - start).ravel())
     return g.reshape(g.gather(g.reshape(memory, [-1, 1]), places), view.shape)

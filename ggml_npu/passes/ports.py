@@ -7,7 +7,7 @@ import numpy as np
 
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Tensor, Type, block_of
-from ggml_npu.passes.layout import Layout, extract, from_memory_order
+from ggml_npu.passes.layout import Layout, extract, from_memory_order, sliceable
 from ggml_npu.passes.repairs import safe_shape
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.graph import Array, DType, Shape, Value
@@ -93,7 +93,7 @@ class Ports:
         box = layout.box_in(start, count * stride)
         if not box or (start + count * stride) * size > min(tensor.root.extent, _MOST_BYTES):
             return None
-        value = self._g.input(box[0], stored_type(tensor))
+        value = self._g.input(sliceable(self._g, box, layout, size)[0], stored_type(tensor))
         port = Port(value, PortKind.RANGE, tensor.root, (1, 1, 1, value.size), args=[start * size])
         return start, self._add((tensor.root, value.dtype, start, value.shape), port)
 
