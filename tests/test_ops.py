@@ -273,7 +273,7 @@ def test_values_that_are_a_view_of_more_keys_than_vtcm_holds(ggml_host, target):
     def build(g):
         cache, strides = g.x(576, 2048, 4, type="F16"), (576 * 2, 576 * 2 * 2048)
         k, v = (g.view_3d(cache, n, 1024, 4, *strides, 0) for n in (576, 512))
-        return g.flash_attn_ext(g.x(576, 1, 4), k, v, None, 576**-0.5, 0.0, 0.0)
+        return g.flash_attn_ext(g.x(576, 32, 4), k, v, None, 576**-0.5, 0.0, 0.0)
 
     result = ggml_host(graphs.compare, build)
     assert result.counts["dispatches"] == 1
