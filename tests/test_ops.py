@@ -275,9 +275,34 @@ def test_values_that_are_a_view_of_more_keys_than_vtcm_holds(ggml_host, target):
         k, v = (g.view_3d(cache, n, 1024, 4, *strides, 0) for n in (576, 512))
         return g.flash_attn_ext(g.x(576, 32, 4), k, v, None, 576**-0.5, 0.0, 0.0)
 
+    def run():
+        with graphs.Graph(build) as g:
+            return g.contents, *graphs.counted(g.run)
+
+    (cache, queries), (result,), counts = ggml_host(run)
+    keys = cache.reshape(4, 2048, 576)[:, :1024].astype(float)  # ggml's CPU would add up in fp16
+    weights = np.exp(queries.reshape(4, 32, 576) @ keys.transpose(0, 2, 1) * 576**-0.5)
+    expected = weights @ keys[..., :512] / weights.sum(2, keepdims=True)
+    assert counts["dispatches"] == 1
+    assert nmse(result[0].transpose(1, 0, 2), expected) <= TOLERANCE[target]
+
+
+def test_a_draft_leaves_the_same_state_whole_as_in_parts(ggml_host):
+    def build(g):
+        shapes = (8, 4), (4,), (16, 2), (16, 2)
+        parts = [[g.x(*shape, tokens) for shape in shapes] for tokens in (5, 3)]
+        whole = [g.concat(a, b, len(shape)) for a, b, shape in zip(*parts, shapes, strict=True)]
+        first, a, ids = g.x(16, 8, 4), between(g, -0.2, -0.01, 1, 4), g.ints([0])
+
+        def after(state, tokens, x, dt, b, c):
+            result = g.ssm_scan(state, x, dt, a, b, c, ids)
+            return g.cont(g.view_3d(result, 16, 8, 4, 64, 512, 128 * tokens))
+
+        return after(first, 8, *whole), after(after(first, 5, *parts[0]), 3, *parts[1])
+
     result = ggml_host(graphs.compare, build)
     assert result.counts["dispatches"] == 1
-    assert result.error <= TOLERANCE["htp"]  # ggml's CPU adds these up in fp16
+    assert nmse(*result.actual) <= 1e-12
 
 
 def solve_tri(g):

@@ -19,7 +19,8 @@ from ggml_npu.qnn.graph import Value
 
 Step = tuple[Value, Value]  # the outputs of some tokens, and the state after them
 _TURN = (0, 1, 3, 2)
-_SHORTEST_CHUNK, _LONGEST_CHUNK = 8, 64
+# A draft of up to 8 tokens goes token by token, so that its snapshots equal shorter drafts' states.
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 9, 64
 _STEP_BELOW_ONE = 2**-11  # between fp16 numbers
 
 
