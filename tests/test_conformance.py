@@ -1,9 +1,11 @@
 """Upstream's own test programs: a fixed sample of what `make conformance` runs."""
 
+import ctypes
 import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from support.places import ROOT, environment
 
@@ -28,6 +30,7 @@ def run_sample(api, device, count, folder):
         sweep.run(ops.sample(untried, more))
     bad = (Outcome.FAILED, Outcome.UNFINISHED)
     assert not {c.name: sweep.results[c.name] for c in cases if sweep.outcome(c) in bad}
+    assert all(re.fullmatch(r"2\.\d+", each["qairt"]) for each in sweep.results.values())
     ran = [case for case in cases if sweep.outcome(case) in ops.GOOD]
     assert sweep.dispatches >= 0.95 * len(ran)  # a few cases are of empty tensors
     return {case.op for case in ran}
@@ -124,6 +127,29 @@ def test_a_tie_between_two_f8_numbers_is_no_failure(tmp_path):
     sweep = ops.Sweep(HOSTS[3], "htp", tmp_path)
     sweep.run(cases := [case for case in sweep.cases if case.name.startswith("ADD(type=f8")])
     assert cases and all(sweep.outcome(case) in ops.GOOD for case in cases)
+
+
+def test_the_quick_simulator_computes_what_the_c_library_does():
+    quick = ctypes.CDLL(str(HOSTS[3].preload(ROOT / "benchmarks/conformance/quick_simulator.c")))
+    random = np.random.default_rng(0)
+    floats = [
+        0.0,
+        -0.0,
+        np.inf,
+        1e-45,
+        3.4e38,
+        *random.integers(0, 0x7F800000, 300, "u4").view("f4"),
+    ]
+    powers = [0, -150, 128, -(2**31), 2**31 - 1, *random.integers(-320, 320, 100).tolist()]
+    exponents = [*range(-1080, 1030), 0.5, -7.25, np.inf]
+
+    def results(library):
+        ldexpf = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float, ctypes.c_int)(("ldexpf", library))
+        power = ctypes.CFUNCTYPE(*[ctypes.c_double] * 3)(("pow", library))
+        scaled = [ldexpf(sign * x, n) for x in floats for n in powers for sign in (1, -1)]
+        return np.array(scaled + [power(x, y) for x in (2, 0.5, 3) for y in exponents]).tobytes()
+
+    assert results(quick) == results(ctypes.CDLL("libm.so.6"))
 
 
 def conformance(folder, *arguments, **settings):
