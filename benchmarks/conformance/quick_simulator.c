@@ -23,7 +23,7 @@ float ldexpf(float x, int n) {
 double pow(double x, double y) {
     if (x == 2 && fabs(y) <= 1022 && y == (int)y) return power_of_two((int)y);
     static double (*next)(double, double);
-    if (!next) next = (double (*)(double, double))dlsym(RTLD_NEXT, "pow");
+    if (!next) next = (double (*)(double, double))dlsym(dlopen("libm.so.6", RTLD_NOW), "pow");
     return next(x, y);
 }
 

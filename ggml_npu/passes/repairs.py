@@ -125,7 +125,8 @@ def _loses_border(concat: Op, producers: _Producers) -> bool:
     parts = concat.inputs
     if len({x.is_static for x in parts}) < 2:
         return False
-    return parts[0].dtype == np.int32 or any(map(slices_input, parts))
+    dtype = parts[0].dtype
+    return dtype == np.int32 or (dtype.kind == "f" and any(map(slices_input, parts)))
 
 
 def _concat_computed(g: Builder, parts: Sequence[Value], axis: int) -> Value:
