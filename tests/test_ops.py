@@ -305,6 +305,13 @@ def test_a_draft_leaves_the_same_state_whole_as_in_parts(ggml_host):
     assert nmse(*result.actual) <= 1e-12
 
 
+def test_a_ragged_number_of_long_rows(start):
+    """QAIRT 2.51 misplaces half of them, beyond the result's end."""
+    result = start("htp-newest")(graphs.compare, lambda g: g.add(g.x(3072, 1070), g.x(3072)))
+    assert result.counts["dispatches"] == 1
+    assert result.error <= TOLERANCE["htp"]
+
+
 def solve_tri(g):
     lower = np.eye(11) + np.tri(11) * g.random.random((2, 11, 11)) / 4
     return g.solve_tri(g.array(lower), g.x(5, 11, 2), True, True, False)

@@ -7,13 +7,13 @@ from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.graph import Graph, Op, Shape, Value
 from ggml_npu.qnn.target import Target
 
-_LONGEST_ROW = 4096
+LONGEST_ROW = 2048
 
 
 def folded(shape: Shape) -> Shape:
     """As many elements, in rows that HTP handles well."""
     size = math.prod(shape)
-    length = next(n for n in range(_LONGEST_ROW, 0, -1) if size % n == 0)
+    length = next(n for n in range(LONGEST_ROW, 0, -1) if size % n == 0)
     return (1, 1, size // length, length)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ggml_npu.passes.copies import copy_in_tiles, folded
+from ggml_npu.passes.copies import LONGEST_ROW, copy_in_tiles, folded
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.graph import Graph, Op, Shape, Value
 from ggml_npu.qnn.target import Target
@@ -23,7 +23,12 @@ def safe_shape(target: Target, shape: Shape) -> Shape:
     """For a port, or for work that goes element by element."""
     if not target.is_htp:
         return shape
-    return folded(shape) if max(shape) > _LONGEST_AXIS else _in_order(shape, _safe_order(shape))
+    rows, columns = (1, *shape)[-2:]
+    # QAIRT 2.51 writes the second half of such a result to the wrong place.
+    is_ragged = rows > 1024 and rows % _TILE_HEIGHT and columns > LONGEST_ROW
+    if is_ragged or max(shape) > _LONGEST_AXIS:
+        return folded(shape)
+    return _in_order(shape, _safe_order(shape))
 
 
 def _safe_order(shape: Shape) -> list[int]:
