@@ -21,6 +21,9 @@ COPIES = {
     ),
     "more than VTCM holds": lambda g: g.dup(wide(g, 1100, 2048)),
     "a part that VTCM cannot hold": lambda g: g.concat(wide(g, 1100, 2048), wide(g, 1100, 3), 1),
+    "rows of a table that VTCM cannot hold": lambda g: g.get_rows(
+        wide(g, 1 << 19, 5), g.ints([4, 0, 3, 0, 1])
+    ),
     "a pad where a slice cut": lambda g: g.pad(
         g.view_2d(wide(g, 512, 8), 256, 8, 2048, 0), 1, 0, 0, 0
     ),

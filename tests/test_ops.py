@@ -312,6 +312,17 @@ def test_a_ragged_number_of_long_rows(start):
     assert result.error <= TOLERANCE["htp"]
 
 
+@pytest.mark.parametrize("leaf", ["x", "weight"])
+def test_chosen_experts_that_vtcm_cannot_hold(start, leaf):
+    def build(g):
+        stack = getattr(g, leaf)(2048, 768, 16, type="F16")
+        return g.mul_mat_id(stack, g.x(2048), g.ints([[15, 0, 2, 1]]))
+
+    result = start("htp-newest")(graphs.compare, build)
+    assert result.counts["dispatches"] == 1
+    assert result.error <= TOLERANCE["htp"]
+
+
 def solve_tri(g):
     lower = np.eye(11) + np.tri(11) * g.random.random((2, 11, 11)) / 4
     return g.solve_tri(g.array(lower), g.x(5, 11, 2), True, True, False)

@@ -1,4 +1,4 @@
-"""HTP fetches an input whole if it only passes it on, and cannot compile one larger than VTCM."""
+"""HTP fetches an input whole if it only moves its data, and cannot if that is larger than VTCM."""
 
 import math
 from dataclasses import replace
@@ -18,7 +18,7 @@ def folded(shape: Shape) -> Shape:
 
 
 def copy_in_tiles(target: Target, graph: Graph) -> Graph:
-    origins = {x: x for x in graph.inputs if x.nbytes >= target.vtcm_mb << 20}
+    origins = {x: x for x in graph.inputs if target.fills_vtcm(x.nbytes)}
     ops: list[Op] = []
 
     def tiled(x: Value) -> Value:
@@ -35,7 +35,7 @@ def copy_in_tiles(target: Target, graph: Graph) -> Graph:
             origins[result] = origins[x]
             if result in graph.outputs and (copy := tiled(result)) is not result:
                 op = Op("Reshape", (copy,), op.outputs, {})
-        elif op.type in ("Concat", "ScatterNd"):
+        elif op.type in ("Concat", "Gather", "ScatterNd"):
             op = replace(op, inputs=tuple(map(tiled, op.inputs)))
         ops.append(op)
     return Graph.reaching(graph.outputs, ops) if origins else graph

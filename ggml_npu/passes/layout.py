@@ -101,16 +101,13 @@ def from_memory_order(g: Builder, x: Value, layout: Layout) -> Value:
     return g.permute(stored, np.argsort(layout.order).tolist())
 
 
-def exceeds_vtcm(g: Builder, box: Box, itemsize: int) -> bool:
-    return g.target.is_htp and math.prod(box[0]) * itemsize > g.target.vtcm_mb << 20
-
-
 def sliceable(g: Builder, box: Box, view: Layout, itemsize: int) -> Box:
     """HTP cannot cut a run of rows out of more than VTCM holds, unless they have their own axis."""
     (*outer, length), (*ranges, (start, stop, _)) = box
     row = view.shape[view.order[-1]]
     is_of_rows = 1 < row < stop - start and math.gcd(length, start, stop) % row == 0
-    if not (exceeds_vtcm(g, box, itemsize) and is_of_rows and len(outer) + 2 <= MOST_AXES):
+    is_large = g.target.fills_vtcm(math.prod(box[0]) * itemsize)
+    if not (is_large and is_of_rows and len(outer) + 2 <= MOST_AXES):
         return box
     return (*outer, length // row, row), [*ranges, (start // row, stop // row, 1), (0, row, 1)]
 

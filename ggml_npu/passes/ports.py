@@ -7,7 +7,7 @@ import numpy as np
 
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Tensor, Type, block_of
-from ggml_npu.passes.layout import Layout, exceeds_vtcm, extract, from_memory_order, sliceable
+from ggml_npu.passes.layout import Layout, extract, from_memory_order, sliceable
 from ggml_npu.passes.repairs import safe_shape
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.graph import Array, DType, Shape, Value
@@ -93,8 +93,8 @@ class Ports:
         box = layout.box_in(start, count * stride)
         if not box or (start + count * stride) * size > min(tensor.root.extent, _MOST_BYTES):
             return None
-        if len(box[0]) > 2 and exceeds_vtcm(self._g, box, size):  # slicing it can crash QAIRT 2.51
-            return None
+        if len(box[0]) > 2 and self._g.target.fills_vtcm(count * stride * size):
+            return None  # slicing it can crash QAIRT 2.51
         value = self._g.input(sliceable(self._g, box, layout, size)[0], stored_type(tensor))
         port = Port(value, PortKind.RANGE, tensor.root, (1, 1, 1, value.size), args=[start * size])
         return start, self._add((tensor.root, value.dtype, start, value.shape), port)

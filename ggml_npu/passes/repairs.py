@@ -89,15 +89,20 @@ def _safe_shapes(target: Target, op: Op) -> Sequence[Shape]:
         return []
     if all(each == shape or each == (1,) for each in shapes):
         return [safe if each == shape else each for each in (*shapes, shape)]
-    return [_in_order(each, _safe_order(shape)) for each in (*shapes, shape)]
+    moved = [_in_order(each, _safe_order(shape)) for each in (*shapes, shape)]
+    return moved if moved[-1] != shape else []
 
 
 def _in_other_ops(g: Builder, op: Op, producers: _Producers) -> Value | None:
     x = op.inputs[0]
-    if op.type == "Gather" and x.dtype == np.int32:
+    if op.type == "Gather":
         axis = int(op.params.get("axis", 0))
-        if math.prod(x.shape[axis:][1:]) in (2, 4, 8):
+        row = math.prod(x.shape[axis:][1:])
+        if _is_misread(x, row):
             return _gather_longer_rows(g, x, op.inputs[1], axis)
+        is_large = g.target.fills_vtcm(2 * op.outputs[0].nbytes)
+        if is_large and row > LONGEST_ROW and x.size == x.shape[axis] * row:
+            return _gather_shorter_rows(g, x, op.inputs[1], row)
     if op.type == "Concat" and _loses_border(op, producers):
         return _concat_computed(g, op.inputs, int(op.params["axis"]))
     if op.type == "FullyConnected" and len(op.inputs) == 2 and op.inputs[1].shape[1] == 1:
@@ -107,11 +112,26 @@ def _in_other_ops(g: Builder, op: Op, producers: _Producers) -> Value | None:
     return None
 
 
+def _is_misread(table: Value, row: int) -> bool:
+    return table.dtype == np.int32 and row in (2, 4, 8)
+
+
 def _gather_longer_rows(g: Builder, x: Value, indices: Value, axis: int) -> Value:
-    """Rows of 2, 4 or 8 integers are misread, so they get one more."""
+    """Rows that would be misread get one more element."""
     rows = g.reshape(x, (math.prod(x.shape[:axis]), x.shape[axis], -1))
     longer = g.concat([rows, g.slice(rows, 2, 0, 1)], 2)
     return g.slice(g.gather(longer, g.reshape(indices, [-1]), 1), 2, 0, rows.shape[2])
+
+
+def _gather_shorter_rows(g: Builder, x: Value, indices: Value, row: int) -> Value:
+    """HTP does not split a result of long rows, so each is fetched in pieces."""
+    *_, pieces, length = folded((row,))
+    firsts = g.tile(g.mul(g.reshape(indices, (-1, 1)), pieces), (indices.size, pieces))
+    places = g.add(firsts, g.constant(np.arange(pieces)[None], indices.dtype))
+    table, places = g.reshape(x, (-1, length)), g.reshape(places, [-1])
+    if _is_misread(table, length):
+        return _gather_longer_rows(g, table, places, 0)
+    return g.gather(table, places)
 
 
 def _loses_border(concat: Op, producers: _Producers) -> bool:

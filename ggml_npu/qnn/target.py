@@ -26,6 +26,9 @@ class Target:
         target = _TARGETS[name]
         return replace(target, soc=soc, packs_weights=target.packs_weights and packed)
 
+    def fills_vtcm(self, nbytes: int) -> bool:
+        return self.is_htp and nbytes >= self.vtcm_mb << 20
+
 
 _TARGETS = {
     target.name: target
