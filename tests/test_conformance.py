@@ -147,6 +147,8 @@ def test_the_quick_simulator_computes_what_the_c_library_does():
         ldexpf = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float, ctypes.c_int)(("ldexpf", library))
         power = ctypes.CFUNCTYPE(*[ctypes.c_double] * 3)(("pow", library))
         scaled = [ldexpf(sign * x, n) for x in floats for n in powers for sign in (1, -1)]
+        ldexp = ctypes.CFUNCTYPE(*[ctypes.c_double] * 2, ctypes.c_int)(("ldexp", library))
+        scaled += [ldexp(-float(x) / 3, n) for x in floats for n in [*powers, -1022, -1023, 1024]]
         return np.array(scaled + [power(x, y) for x in (2, 0.5, 3) for y in exponents]).tobytes()
 
     assert results(quick) == results(ctypes.CDLL("libm.so.6"))

@@ -74,7 +74,7 @@ class Host:
                 tree, partial = self.tree(), self.folder / "partial"
                 command = [*compiler, *(str(tree / source) for source in sources)]
                 command += [f"-I{tree / folder}" for folder in self.includes]
-                command += ["-O1", "-pthread", "-o", str(partial), "-Wl,--as-needed"]
+                command += ["-O1", "-pthread", "-o", str(partial), "-Wl,--as-needed", "-lm"]
                 command += [f"-L{folder}" for folder in self.libraries]
                 command += [
                     f"-l{library}" for library in (*self.links, "ggml", "ggml-cpu", "ggml-base")

@@ -20,6 +20,8 @@ float ldexpf(float x, int n) {
     return (float)(x * power_of_two(n < -300 ? -300 : n > 300 ? 300 : n));
 }
 
+double ldexp(double x, int n) { return n >= -1022 && n <= 1023 ? x * power_of_two(n) : scalbn(x, n); }
+
 double pow(double x, double y) {
     if (x == 2 && fabs(y) <= 1022 && y == (int)y) return power_of_two((int)y);
     static double (*next)(double, double);
