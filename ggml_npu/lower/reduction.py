@@ -9,6 +9,7 @@ from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
 
 _LONGEST = 1 << 15  # HTP's TopK gives wrong places in rows that 16 bits cannot index
+_SHEET = 256  # HTP's time to compile TopK grows with the square of the rows on one axis
 _RUN = 64  # how many elements one triangular product adds up
 
 
@@ -53,9 +54,13 @@ def _comparable(g: Dataflow, x: Value) -> Value:
 
 def _top(g: Dataflow, rows: Value, count: int) -> tuple[Value, ...]:
     """Each row's largest elements in descending order, and their places."""
-    shape = (rows.shape[0], min(count, rows.shape[1]))
+    height, length = rows.shape
+    if g.target.is_htp and height > 2 * _SHEET:
+        rows = g.reshape(pad(g, rows, 0, 0, -height % _SHEET), (1, -1, _SHEET, length))
+    shape = (*rows.shape[:-1], min(count, length))
     results = [Value(shape, rows.dtype), Value(shape, np.dtype(np.int32))]
-    return g.multi_op("TopK", [rows], results, k=shape[1])
+    found = g.multi_op("TopK", [rows], results, k=shape[-1])
+    return tuple(g.slice(g.reshape(each, (-1, shape[-1])), 0, 0, height) for each in found)
 
 
 def _largest(g: Dataflow, x: Value, count: int) -> Value:

@@ -14,6 +14,7 @@ from ggml_npu.qnn.target import Target
 _TILE_HEIGHT = 8
 _LONG_COLUMN = 1 << 16
 _LONGEST_AXIS = 1 << 21  # a longer row of floats does not fit VTCM, and HTP does not split it
+_MOST_ROWS = 1 << 17  # beyond these, even one sum takes minutes to compile
 _BY_ELEMENT = ("ElementWise", "Cast", "Elu", "Gelu", "Relu", "Sigmoid", "Tanh")
 
 _Producers = Mapping[Value, Op]
@@ -26,7 +27,7 @@ def safe_shape(target: Target, shape: Shape) -> Shape:
     rows, columns = (1, *shape)[-2:]
     # QAIRT 2.51 writes the second half of such a result to the wrong place.
     is_ragged = rows > 1024 and rows % _TILE_HEIGHT and columns > LONGEST_ROW
-    if is_ragged or max(shape) > _LONGEST_AXIS:
+    if is_ragged or rows > _MOST_ROWS or max(shape) > _LONGEST_AXIS:
         return folded(shape)
     return _in_order(shape, _safe_order(shape))
 
@@ -35,7 +36,9 @@ def _safe_order(shape: Shape) -> list[int]:
     """Only axes of length 1 move, so the elements stay where they are."""
     axes = list(range(len(shape)))
     # A tile has room for 32 channels or more, and a lone one takes all of it.
-    if shape[-1] == 1 and math.prod(shape) >= _LONG_COLUMN:
+    is_column = shape[-1] == 1 and math.prod(shape) >= _LONG_COLUMN
+    is_stack_of_lone_rows = shape[-2:-1] == (1,) and math.prod(shape[:-1]) >= _LONG_COLUMN
+    if is_column or is_stack_of_lone_rows:
         return sorted(axes, key=lambda axis: shape[axis] > 1)
     # Long rows of [n, 1, rows, columns] are misplaced where their type changes, or crash it.
     if len(shape) == 4 and shape[1] == 1 and shape[2] > 1:
