@@ -186,11 +186,24 @@ def test_a_sweep_fails_when_computes_fail(tmp_path):
 
 def test_the_table_is_written_into_the_page(tmp_path):
     sweep, page = ops.Sweep(HOSTS[3], "cpu", tmp_path), tmp_path / "ops.md"
-    page.write_text((ROOT / "docs" / "ops.md").read_text())
+    page.write_text("<!-- ops on cpu -->\n<!-- end of ops on cpu -->\n")
     sweep.ask_support(["SIN", "OPT_STEP_SGD"])
     sweep.run([case for case in sweep.cases if case.op == "SIN"][:2])
-    report.publish(page, "ops on cpu", report.op_table(sweep))
+    report.publish_ops(page, sweep)
     text = page.read_text()
     assert "9 of 10 cases, in 1 of 2 ops" in text
     assert "| SIN | 9 | 2 |  |  |  |  |  | 7 |" in text
     assert "| OPT_STEP_SGD | 1 |  |  |  |  | 1 |  |  |" in text
+
+
+def test_a_partial_sweep_replaces_only_rows_that_it_completes_or_fails(tmp_path):
+    sweep, page = ops.Sweep(HOSTS[3], "cpu", tmp_path), tmp_path / "ops.md"
+    page.write_text(published := (ROOT / "docs" / "ops.md").read_text())
+    for op, count, outcome in [("SIN", 2, "near"), ("COS", 9, "near"), ("LOG", 1, "failed")]:
+        for case in [case for case in sweep.cases if case.op == op][:count]:
+            sweep.results.add(case.name, outcome=outcome, qairt="2.47")
+    report.publish_ops(page, sweep)
+    lines = zip(published.splitlines(), page.read_text().splitlines(), strict=True)
+    totals, *changed = [new for old, new in lines if old != new]
+    assert changed == ["| COS | 9 |  | 9 |  |  |  |  |  |", "| LOG | 9 |  |  |  | 1 |  |  | 8 |"]
+    assert re.fullmatch(r"\| \*\*all\*\* .* \| 9 \|  \| 1 \| .* \| 8 \|", totals)

@@ -89,7 +89,7 @@ def ops_command(
     if not any(counts[each] for each in (*ops.GOOD, Outcome.FAILED)):
         raise click.ClickException("no case ran. Check the op names, and that the device starts.")
     if page:
-        report.publish(page.expanduser(), f"ops on {device}", report.op_table(sweep))
+        report.publish_ops(page.expanduser(), sweep)
     if counts[Outcome.FAILED]:
         raise click.ClickException(f"some cases failed. {sweep.results.path} says how.")
 
@@ -116,7 +116,7 @@ def archs_command(
     if not sweep.rows(names) and not failed:
         raise click.ClickException("no model ran. Check the names, and that the device starts.")
     if page:
-        report.publish(page.expanduser(), f"models on {device}", report.architecture_table(sweep))
+        report.publish_architectures(page.expanduser(), sweep)
     if failed:
         raise click.ClickException(f"these failed: {', '.join(failed)}")
 
@@ -127,9 +127,9 @@ def report_command(page: Path) -> None:
     """Rewrites the tables in PAGE for which there are results. Runs nothing."""
     for device in ("cpu", "htp"):
         if (cases := ops.Sweep(HOSTS[3], device, _RESULTS)).results:
-            report.publish(page, f"ops on {device}", report.op_table(cases))
+            report.publish_ops(page, cases)
         if (models := archs.Sweep(HOSTS[3], device, _RESULTS)).results:
-            report.publish(page, f"models on {device}", report.architecture_table(models))
+            report.publish_architectures(page, models)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from itertools import starmap
 from pathlib import Path
 
 from benchmarks.conformance import archs, ops
@@ -20,43 +21,69 @@ _COLUMNS: dict[str, list[Outcome | None]] = {
 }
 _OTHERS = "other cases, mostly graphs of several ops"
 
+_Row = Counter[str]  # cases by column
+
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
-def op_table(sweep: ops.Sweep) -> str:
+def _published_rows(text: str) -> dict[str, _Row]:
+    lines = [line[1:-1].split("|") for line in text.splitlines() if line.startswith("|")]
+    return {
+        op.strip(): Counter(
+            {
+                name: int(n.replace(",", "").strip() or 0)
+                for name, n in zip(_COLUMNS, ns, strict=True)
+            }
+        )
+        for op, _, *ns in lines[3:]  # after the header, its rule and the totals
+    }
+
+
+def _says_more(old: _Row, new: _Row) -> bool:
+    return old.total() == new.total() and old["Not run"] < new["Not run"] and not new["Failed"]
+
+
+def _support(sweep: ops.Sweep) -> tuple[set[str], str]:
+    """The ops that `support` mode lists, and its summary."""
     listed, claimed = Counter[str](), Counter[str]()
     for case in sweep.cases:
         if answer := sweep.claims.get(case.name):
             listed[case.op] += case.copies
             claimed[case.op] += case.copies * answer["claimed"]
-    named = sorted(listed or LOWERINGS.keys() & {case.op for case in sweep.cases})
-    counts: defaultdict[str, Counter[Outcome | None]] = defaultdict(Counter)
-    for case in sweep.cases:
-        counts[case.op if case.op in named else _OTHERS][sweep.outcome(case)] += case.copies
-    counts["**all**"] = sum(counts.values(), Counter())
-
-    def row(op: str) -> list[object]:
-        numbers = [sum(counts[op][each] for each in column) for column in _COLUMNS.values()]
-        return [op, *(f"{n:,}" if n else "" for n in [counts[op].total(), *numbers])]
-
     taken = [op for op in listed if claimed[op]]
-    table = _table(["Op", "Cases", *_COLUMNS], map(row, ["**all**", *named, _OTHERS]))
-    releases = Counter[str]()
-    for case in sweep.cases:
-        if sweep.outcome(case) in (*ops.GOOD, Outcome.FAILED):
-            releases[sweep.results[case.name].get("qairt", "unknown")] += case.copies
-    shares = " and ".join(f"{n:,} in QAIRT {name}" for name, n in sorted(releases.items()))
-    table = f"Cases compared: {shares}.\n\n{table}"
-    if not listed:
-        return f"`support` mode has not been run.\n\n{table}"
-    return (
+    return set(listed), (
         f"`support` mode: {claimed.total():,} of {listed.total():,} cases, in {len(taken)} of "
         f"{len(listed)} ops. For {sum(2 * claimed[op] >= listed[op] for op in taken)} of them it "
-        "takes half of the cases or more.\n\n"
-    ) + table
+        "takes half of the cases or more."
+    )
+
+
+def op_table(sweep: ops.Sweep, published: str = "") -> str:
+    """A published row stays until the sweep has run as many of its cases, or one of them fails."""
+    old = _published_rows(published)
+    listed, support = _support(sweep)
+    if not listed:
+        support = published.partition("\n")[0] or "`support` mode has not been run."
+    named = listed | old.keys() or LOWERINGS.keys()
+    rows: defaultdict[str, _Row] = defaultdict(Counter)
+    for case in sweep.cases:
+        column = next(name for name, each in _COLUMNS.items() if sweep.outcome(case) in each)
+        rows[case.op if case.op in named else _OTHERS][column] += case.copies
+    kept = {op: row for op, row in old.items() if op in rows and _says_more(row, rows[op])}
+    releases = {result["qairt"] for result in sweep.results.values() if result.get("qairt")}
+    releases.update(re.findall(r"QAIRT (\d+\.\d+)", published) if kept else ())
+
+    def cells(op: str, row: _Row) -> list[str]:
+        return [op, *(f"{n:,}" if n else "" for n in [row.total(), *(row[c] for c in _COLUMNS)])]
+
+    merged = sorted((rows | kept).items())
+    merged.insert(0, ("**all**", sum((row for _, row in merged), Counter())))
+    compared = " or ".join(f"QAIRT {name}" for name in sorted(releases))
+    table = _table(["Op", "Cases", *_COLUMNS], starmap(cells, merged))
+    return f"{support}\n\nEach case was compared in {compared}.\n\n{table}"
 
 
 def architecture_table(sweep: archs.Sweep) -> str:
@@ -83,10 +110,21 @@ def architecture_table(sweep: archs.Sweep) -> str:
     ) + _table(["Model", "Result", "NMSE", "Splits on QNN", "On the CPU between them"], table)
 
 
-def publish(page: Path, marker: str, text: str) -> None:
+def _parts(page: Path, marker: str) -> tuple[str, str, str]:
+    """The page before, between and after the markers."""
     start, end = f"<!-- {marker} -->\n", f"<!-- end of {marker} -->"
-    pattern = re.compile(f"{re.escape(start)}.*?{re.escape(end)}", re.DOTALL)
-    written, found = pattern.subn(lambda _: f"{start}{text}\n{end}", page.read_text())
+    before, _, rest = page.read_text().partition(start)
+    between, found, after = rest.partition(end)
     if not found:
         raise RuntimeError(f"{page} has no place for these results. Add {start.strip()} and {end}.")
-    page.write_text(written)
+    return before + start, between, end + after
+
+
+def publish_ops(page: Path, sweep: ops.Sweep) -> None:
+    before, published, after = _parts(page, f"ops on {sweep.device}")
+    page.write_text(f"{before}{op_table(sweep, published)}\n{after}")
+
+
+def publish_architectures(page: Path, sweep: archs.Sweep) -> None:
+    before, _, after = _parts(page, f"models on {sweep.device}")
+    page.write_text(f"{before}{architecture_table(sweep)}\n{after}")
