@@ -96,6 +96,9 @@ CASES = {
     "add weights alone": lambda g: g.add(g.weight(33), g.weight(33)),
     "sub": lambda g: g.sub(g.x(33, 5), g.x(1, 5)),
     "mul": lambda g: g.mul(g.x(33, 5, 3), g.weight(33)),
+    "div by large numbers": lambda g: g.div(
+        g.x(5, 3, scale=9000), g.array([16384, 17000, -22000, 60000, 9000])
+    ),
     "div": lambda g: g.div(g.x(4, 5), g.array([1.5, -2, 3, 0.25])),
     "scale": lambda g: g.scale_bias(g.x(33, 5), 0.3, 2.0),
     "silu": lambda g: g.silu(g.x(33, 5, scale=3)),
@@ -119,6 +122,7 @@ CASES = {
     "rope at 3,000": lambda g: rope(g, 0, start=3000),
     "soft_max": lambda g: g.soft_max(g.x(50, 7)),
     "soft_max of long rows": lambda g: g.soft_max(g.x(131_101, 2, scale=3)),
+    "soft_max of a long, even row": lambda g: g.soft_max(g.x(200_001, scale=0.02)),
     "soft_max masked": lambda g: g.soft_max_ext(g.x(40, 5, 6), g.causal(40, 5, "F32"), 0.5, 0.0),
     "soft_max alibi": lambda g: g.soft_max_ext(g.x(40, 5, 6), g.x(40, 5, type="F16"), 0.5, 8.0),
     "soft_max sinks": lambda g: with_sinks(g, g.soft_max(g.x(9, 5, 6)), "ggml_soft_max_add_sinks"),
@@ -203,7 +207,6 @@ CASES = {
     "argsort of many rows": lambda g: g.argsort(shuffled(g, 70, 9000), 1),
     "top_k": lambda g: g.sum_rows(g.cast(g.top_k(shuffled(g, 50, 3), 4), Type.F32)),
     "top_k among masked scores": lambda g: g.top_k(g.array([-np.inf, -2, -1, -np.inf]), 1),
-    "top_k of a vocabulary": lambda g: g.top_k(g.array(np.eye(2, 70000, 69000)), 1),
     "argsort with infinities": lambda g: g.argsort(g.array([1, -np.inf, 3, np.inf, 2]), 1),
     "im2col": lambda g: g.im2col(g.x(3, 2, 4), g.x(9, 8, 4, 2), 2, 1, 1, 0, 1, 2, True, Type.F32),
     "im2col_3d": lambda g: g.im2col_3d(
@@ -324,6 +327,20 @@ def test_chosen_experts_that_vtcm_cannot_hold(start, leaf):
     result = start("htp-newest")(graphs.compare, build)
     assert result.counts["dispatches"] == 1
     assert result.error <= TOLERANCE["htp"]
+
+
+@pytest.mark.parametrize("count", [1, 40, 64, 65])
+def test_top_k_of_a_vocabulary(ggml_host, count):
+    scores = np.full((3, 140_001), -np.inf)
+    scores[0, np.random.default_rng(0).choice(140_001, 1000, replace=False)] = np.arange(1000)
+    scores[1, -1000:] = np.arange(1000)  # all in the last few groups
+    scores[2, -1] = 0  # fewer scores than are asked for
+    result = ggml_host(graphs.compare, lambda g: g.top_k(g.array(scores), count))
+    places = result.actual[0].reshape(3, count).astype(int)
+    assert result.counts["dispatches"] == 1
+    assert [len(set(row)) for row in places] == [count] * 3
+    found = np.take_along_axis(scores, places, 1)
+    np.testing.assert_array_equal(np.sort(found), np.sort(scores)[:, -count:])
 
 
 def solve_tri(g):

@@ -4,7 +4,7 @@ import numpy as np
 
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Node, Tensor
-from ggml_npu.lower.idioms import above, exp, pad, repeat_for, total, where
+from ggml_npu.lower.idioms import LARGEST_DIVISOR, above, exp, pad, repeat_for, total, where
 from ggml_npu.lower.product import grouped, ungrouped
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
@@ -43,7 +43,7 @@ def _weights(g: Dataflow, scores: Value) -> Value:
     whole = pad(g, scores, 3, 0, -length % _PART, 2 * MASKED)
     parts = g.reshape(whole, (1, -1, whole.shape[3] // _PART, _PART))
     terms = exp(g, g.sub(parts, g.reduce("ReduceMax", g.reduce("ReduceMax", parts), 2)))
-    shrink, lift = 2.0 ** (15 - length.bit_length()), 2.0**14  # keep sums and quotients in range
+    shrink, lift = LARGEST_DIVISOR / 2 ** length.bit_length(), 2.0**14  # to stay in range
     sums = total(g, g.mul(total(g, terms), shrink), 2)
     weights = g.mul(g.div(g.mul(terms, shrink * lift), sums), 1 / lift)
     return g.slice(g.reshape(weights, whole.shape), 3, 0, length)

@@ -6,7 +6,17 @@ import numpy as np
 
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir import Node
-from ggml_npu.lower.idioms import above, clamp, exp, full, pad, relu, repeat_for, where
+from ggml_npu.lower.idioms import (
+    LARGEST_DIVISOR,
+    above,
+    clamp,
+    exp,
+    full,
+    pad,
+    relu,
+    repeat_for,
+    where,
+)
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
@@ -16,7 +26,6 @@ _BINARY = {
     "ADD1": "ElementWiseAdd",
     "SUB": "ElementWiseSubtract",
     "MUL": "ElementWiseMultiply",
-    "DIV": "ElementWiseDivide",
 }
 _UNARY = {
     "ABS": "ElementWiseAbs",
@@ -35,6 +44,16 @@ _UNARY = {
 def binary(g: Dataflow, node: Node) -> Value:
     a, b = g.read(node.src(0)), g.read(node.src(1))
     return g.binary(_BINARY[node.op], a, repeat_for(g, b, a))
+
+
+@lowers("DIV", sources=2)
+def divide(g: Dataflow, node: Node) -> Value:
+    a, b = g.read(node.src(0)), g.read(node.src(1))
+    b = repeat_for(g, b, a)
+    if b.dtype != np.float16:
+        return g.div(a, b)
+    shrink = where(g, above(g, g.op("ElementWiseAbs", [b]), LARGEST_DIVISOR), 0.25, 1.0)
+    return g.div(g.mul(a, shrink), g.mul(b, shrink))
 
 
 # The first parameter of the ops in ggml's UNARY family is the op's own number.

@@ -8,6 +8,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from ggml_npu.qnn.builder import Builder, Operand
 from ggml_npu.qnn.graph import Value
 
+LARGEST_DIVISOR = 2.0**14  # HTP divides by a reciprocal, and gets it wrong if that is subnormal
+
 
 def repeat_for(g: Builder, x: Value, like: Value) -> Value:
     """ggml repeats a smaller operand whole. QNN only stretches axes of length 1."""

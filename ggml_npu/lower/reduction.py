@@ -8,7 +8,8 @@ from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
 
-_LONGEST = 1 << 15  # HTP's TopK gives wrong places in rows that 16 bits cannot index
+# For up to 64 results, HTP's TopK gives wrong places in rows that 16 bits cannot index.
+_FEW, _LONGEST = 64, 1 << 15
 _SHEET = 256  # HTP's time to compile TopK grows with the square of the rows on one axis
 _RUN = 64  # how many elements one triangular product adds up
 
@@ -52,30 +53,17 @@ def _comparable(g: Dataflow, x: Value) -> Value:
     return clamp(g, rows, -most, most) if x.dtype == np.float16 else rows
 
 
-def _top(g: Dataflow, rows: Value, count: int) -> tuple[Value, ...]:
-    """Each row's largest elements in descending order, and their places."""
-    height, length = rows.shape
-    if g.target.is_htp and height > 2 * _SHEET:
-        rows = g.reshape(pad(g, rows, 0, 0, -height % _SHEET), (1, -1, _SHEET, length))
-    shape = (*rows.shape[:-1], min(count, length))
-    results = [Value(shape, rows.dtype), Value(shape, np.dtype(np.int32))]
-    found = g.multi_op("TopK", [rows], results, k=shape[-1])
-    return tuple(g.slice(g.reshape(each, (-1, shape[-1])), 0, 0, height) for each in found)
-
-
 def _largest(g: Dataflow, x: Value, count: int) -> Value:
-    """A long row is searched in parts, and then the winners of the parts."""
+    """The places of each row's largest elements, in descending order."""
     rows = _comparable(g, x)
     height, length = rows.shape
-    if length <= _LONGEST or 2 * count > _LONGEST:
-        return _top(g, rows, count)[1]
-    starts = range(0, length, _LONGEST)
-    parts = [_top(g, g.slice(rows, 1, at, min(at + _LONGEST, length)), count) for at in starts]
-    values = g.concat([part[0] for part in parts], 1)
-    places = g.concat([g.add(part[1], at) for at, part in zip(starts, parts, strict=True)], 1)
-    firsts = g.constant(np.arange(height)[:, None] * values.shape[1], np.int32)
-    winners = g.add(g.reshape(_largest(g, values, count), (height, count)), firsts)
-    return g.gather(g.reshape(places, (-1, 1)), g.reshape(winners, [-1]))
+    asked = max(count, _FEW + 1) if g.target.is_htp and length > _LONGEST else count
+    if g.target.is_htp and height > 2 * _SHEET:
+        rows = g.reshape(pad(g, rows, 0, 0, -height % _SHEET), (1, -1, _SHEET, length))
+    shape = (*rows.shape[:-1], asked)
+    results = [Value(shape, rows.dtype), Value(shape, np.dtype(np.int32))]
+    _, places = g.multi_op("TopK", [rows], results, k=asked)
+    return g.box(g.reshape(places, (-1, asked)), [(0, height, 1), (0, count, 1)])
 
 
 @lowers("TOP_K")
