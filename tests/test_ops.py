@@ -99,6 +99,9 @@ CASES = {
     "div by large numbers": lambda g: g.div(
         g.x(5, 3, scale=9000), g.array([16384, 17000, -22000, 60000, 9000])
     ),
+    "div by tiny numbers": lambda g: g.div(
+        g.x(4, 3, scale=0.001), g.array(np.array([3, -5, 100, 1023]) * 2.0**-24)
+    ),
     "div": lambda g: g.div(g.x(4, 5), g.array([1.5, -2, 3, 0.25])),
     "scale": lambda g: g.scale_bias(g.x(33, 5), 0.3, 2.0),
     "silu": lambda g: g.silu(g.x(33, 5, scale=3)),
@@ -341,6 +344,16 @@ def test_top_k_of_a_vocabulary(ggml_host, count):
     assert [len(set(row)) for row in places] == [count] * 3
     found = np.take_along_axis(scores, places, 1)
     np.testing.assert_array_equal(np.sort(found), np.sort(scores)[:, -count:])
+
+
+def test_more_volumes_than_vtcm_holds(start):
+    def build(g):
+        kernel, x = g.x(1, 1, 1, 1101 * 4), g.x(16, 32, 2, 1101 * 2)
+        return g.conv_3d_direct(kernel, x, 1, 1, 1, 0, 0, 0, 1, 1, 1, 1101, 2, 4)
+
+    result = start("htp-newest")(graphs.compare, build)
+    assert result.counts["dispatches"] == 1
+    assert result.error <= TOLERANCE["htp"]
 
 
 def solve_tri(g):

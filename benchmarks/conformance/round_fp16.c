@@ -39,6 +39,19 @@ static void round_tensor(const tensor *t) {
     }
 }
 
+// Two numbers close to fp16's limit can lie on either side of it. Such a pair is left as it is.
+static void round_results(const tensor *ours, const tensor *theirs) {
+    if (ours->type != GGML_TYPE_F32) {
+        round_tensor(ours);
+        round_tensor(theirs);
+        return;
+    }
+    for (int64_t i = 0; i < ggml_nelements(ours); i++) {
+        float *a = element(ours, i), *b = element(theirs, i);
+        if (!isinf(rounded(*a)) == !isinf(rounded(*b))) *a = rounded(*a), *b = rounded(*b);
+    }
+}
+
 static int ascending(const void *a, const void *b) {
     return (*(const float *)a > *(const float *)b) - (*(const float *)a < *(const float *)b);
 }
@@ -121,8 +134,7 @@ static bool op_by_op, agrees;
 static float *f8_sums;
 
 static bool compare(int index, tensor *ours, tensor *theirs, void *data) {
-    round_tensor(ours);
-    round_tensor(theirs);
+    round_results(ours, theirs);
     if (chooses(ours)) break_ties_alike(ours, theirs);
     if (f8_sums && ours->op == GGML_OP_ADD) store_ties_alike(ours, theirs, f8_sums);
     if (op_by_op && ours->op != GGML_OP_NONE) return agrees = check_and_adopt(ours, theirs);

@@ -85,36 +85,38 @@ def _filters(g: Dataflow, kernel: Value, order: Sequence[int]) -> Value:
     return g.static(shape, kernel.dtype, lambda: load().reshape(kernel.shape).transpose(order))
 
 
-def _convolved(g: Dataflow, op: str, x: Value, kernel: Value, shape: Shape, *params: int) -> Value:
+def _convolved(g: Dataflow, op: str, x: Value, filters: Value, shape: Shape, *params: int) -> Value:
     """The image and the result have their channels last."""
     sx, sy, px, py, dx, dy = params
-    inputs, borders = [x, _filters(g, kernel, (2, 3, 1, 0))], [[py, py], [px, px]]
-    return g.op(op, inputs, shape, stride=[sy, sx], pad_amount=borders, dilation=[dy, dx])
+    borders = [[py, py], [px, px]]
+    return g.op(op, [x, filters], shape, stride=[sy, sx], pad_amount=borders, dilation=[dy, dx])
 
 
 @lowers("CONV_2D", "CONV_2D_DW", sources=2, params="iiiiii")
 def conv_2d(g: Dataflow, node: Node, *params: int) -> Value:
     batch, channels, height, width = node.shape
     op = "Conv2d" if node.op == "CONV_2D" else "DepthWiseConv2d"
-    kernel, x = g.read(node.src(0)), g.permute(g.read(node.src(1)), (0, 2, 3, 1))
-    y = _convolved(g, op, x, kernel, (batch, height, width, channels), *params)
+    filters = _filters(g, g.read(node.src(0)), (2, 3, 1, 0))
+    x = g.permute(g.read(node.src(1)), (0, 2, 3, 1))
+    y = _convolved(g, op, x, filters, (batch, height, width, channels), *params)
     return g.permute(y, (0, 3, 1, 2))
 
 
 @lowers("CONV_3D", sources=2, params="iiiiiiiiiiii")
 def conv_3d(g: Dataflow, node: Node, *params: int) -> Value:
-    """Each layer of the result convolves an image whose channels are the layers under the kernel."""
+    """Each layer of the result convolves an image that has the layers it sees as channels."""
     kernel, x = g.read(node.src(0)), g.read(node.src(1))
     (inputs, batch, outputs), (_, depth, height, width) = params[9:], node.shape
     taps = _taps(_sweeps(x.shape[1:2], (depth,), kernel.shape[1:2], params[2:9:3]))
-    layers = take(g, pad(g, x, 1, 0, int(taps.max() == x.shape[1])), taps, 1)
-    stacks = g.permute(g.reshape(layers, (batch, inputs, *taps.shape, -1)), (0, 2, 1, 3, 4))
-    images = g.permute(g.reshape(stacks, (batch * depth, -1, *x.shape[2:])), (0, 2, 3, 1))
-    kernel = g.reshape(kernel, (outputs, -1, *kernel.shape[2:]))
+    layers = g.permute(g.reshape(x, (batch, inputs, x.shape[1], -1)), (0, 2, 3, 1))
+    seen = take(g, pad(g, layers, 1, 0, int(taps.max() == x.shape[1])), taps, 1)
+    stacks = g.permute(g.reshape(seen, (batch * depth, -1, *seen.shape[2:])), (0, 2, 1, 3))
+    images = g.reshape(stacks, (batch * depth, *x.shape[2:], -1))
+    by_layer = _filters(g, g.reshape(kernel, (outputs, inputs, kernel.shape[1], -1)), (3, 2, 1, 0))
+    filters = g.reshape(by_layer, (*kernel.shape[2:], -1, outputs))
     shape = (batch * depth, height, width, outputs)
-    y = _convolved(g, "Conv2d", images, kernel, shape, *params[0:2], *params[3:5], *params[6:8])
-    planes = g.reshape(g.permute(y, (0, 3, 1, 2)), (batch, depth, outputs, -1))
-    return g.permute(planes, (0, 2, 1, 3))
+    y = _convolved(g, "Conv2d", images, filters, shape, *params[0:2], *params[3:5], *params[6:8])
+    return g.permute(g.reshape(y, (batch, depth, -1, outputs)), (0, 3, 1, 2))
 
 
 def _overlap_add(g: Dataflow, x: Value, stride: int, crop: int, length: int) -> Value:

@@ -52,8 +52,10 @@ def divide(g: Dataflow, node: Node) -> Value:
     b = repeat_for(g, b, a)
     if b.dtype != np.float16:
         return g.div(a, b)
-    shrink = where(g, above(g, g.op("ElementWiseAbs", [b]), LARGEST_DIVISOR), 0.25, 1.0)
-    return g.div(g.mul(a, shrink), g.mul(b, shrink))
+    size = g.op("ElementWiseAbs", [b])
+    lift = where(g, above(g, 1 / LARGEST_DIVISOR, size), 1024.0, 1.0)
+    factor = where(g, above(g, size, LARGEST_DIVISOR), 0.25, lift)
+    return g.div(g.mul(a, factor), g.mul(b, factor))
 
 
 # The first parameter of the ops in ggml's UNARY family is the op's own number.

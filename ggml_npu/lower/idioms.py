@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike, DTypeLike
 from ggml_npu.qnn.builder import Builder, Operand
 from ggml_npu.qnn.graph import Value
 
-LARGEST_DIVISOR = 2.0**14  # HTP divides by a reciprocal, and gets it wrong if that is subnormal
+# HTP divides wrongly if the divisor or its reciprocal is subnormal in fp16.
+LARGEST_DIVISOR = 2.0**14
 
 
 def repeat_for(g: Builder, x: Value, like: Value) -> Value:

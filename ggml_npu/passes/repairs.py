@@ -14,6 +14,7 @@ from ggml_npu.qnn.target import Target
 _TILE_HEIGHT = 8
 _LONG_COLUMN = 1 << 16
 _LONGEST_AXIS = 1 << 21  # a longer row of floats does not fit VTCM, and HTP does not split it
+_MOST_BATCHES = 64
 _MOST_ROWS = 1 << 17  # beyond these, even one sum takes minutes to compile
 _BY_ELEMENT = ("ElementWise", "Cast", "Elu", "Gelu", "Relu", "Sigmoid", "Tanh")
 
@@ -28,6 +29,9 @@ def safe_shape(target: Target, shape: Shape) -> Shape:
     # QAIRT 2.51 writes the second half of such a result to the wrong place.
     is_ragged = rows > 1024 and rows % _TILE_HEIGHT and columns > LONGEST_ROW
     if is_ragged or rows > _MOST_ROWS or max(shape) > _LONGEST_AXIS:
+        return folded(shape)
+    # HTP does not split a long first axis of four, even if that is all that would fit VTCM.
+    if len(shape) == 4 and shape[0] > _MOST_BATCHES and target.fills_vtcm(4 * math.prod(shape)):
         return folded(shape)
     return _in_order(shape, _safe_order(shape))
 
