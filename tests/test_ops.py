@@ -40,19 +40,19 @@ def ssm_scan(g, width, decays, tokens=5):
     return g.ssm_scan(g.x(16, width, 4, 3), x, dt, a, b, c, g.ints([2, 0]))
 
 
-def rwkv(g, count):
-    """Sources for two sequences of three tokens, the last a decay, and then the state."""
-    sources = [g.x(64, 2, 6, scale=0.1) for _ in range(count)]
-    return *sources, between(g, 0.5, 1, 64, 2, 6), g.x(64 * 64 * 2, 2)
+def rwkv(g, count, tokens=3):
+    """Sources for two sequences, the last a decay that lets the state last, and then the state."""
+    sources = [g.x(64, 2, 2 * tokens, scale=0.1) for _ in range(count)]
+    return *sources, between(g, 1 - 1.5 / tokens, 1, 64, 2, 2 * tokens), g.x(64 * 64 * 2, 2)
 
 
-def wkv6(g):
-    k, v, r, decay, state = rwkv(g, 3)
+def wkv6(g, tokens=3):
+    k, v, r, decay, state = rwkv(g, 3, tokens)
     return g.rwkv_wkv6(k, v, r, g.x(64, 2), decay, state)
 
 
-def wkv7(g):
-    r, k, v, a, b, decay, state = rwkv(g, 5)
+def wkv7(g, tokens=3):
+    r, k, v, a, b, decay, state = rwkv(g, 5, tokens)
     return g.rwkv_wkv7(r, decay, k, v, a, b, state)
 
 
@@ -61,6 +61,13 @@ def fading(g):
     q, k, v = (g.x(16, 1, 40, 1) for _ in range(3))
     gate, beta = g.array(np.full((1, 40, 1, 16), -2e-4)), g.array(np.zeros((1, 40, 1, 1)))
     return g.gated_delta_net(q, k, v, gate, beta, g.x(16, 16, 1, 1), 1)
+
+
+def one_key(g):
+    """Every token rewrites the same entries, while the others fade by little."""
+    k, v = g.array(np.eye(128)[np.zeros((1, 257, 1), int)]), between(g, -0.3, 5, 128, 1, 257, 1)
+    gate, beta = g.array(np.full((1, 257, 1, 128), -1e-4)), g.array(np.full((1, 257, 1, 1), 0.9))
+    return g.gated_delta_net(g.x(128, 1, 257, 1), k, v, gate, beta, g.x(128, 128, 1, 1), 1)
 
 
 def delta_net(g, tokens=5, gates=1):
@@ -236,9 +243,15 @@ CASES = {
     "gated_delta_net by channel": lambda g: delta_net(g, gates=16),
     "gated_delta_net with a weak decay": fading,
     "gated_delta_net in chunks": lambda g: delta_net(g, tokens=75),
+    "gated_delta_net by channel in chunks": lambda g: delta_net(g, tokens=76, gates=16),
+    "gated_delta_net by channel with one key": one_key,
     "gated_linear_attn": lambda g: g.gated_linear_attn(*rwkv(g, 3), 0.5),
+    "gated_linear_attn in chunks": lambda g: g.gated_linear_attn(*rwkv(g, 3, 75), 0.5),
     "rwkv_wkv6": wkv6,
+    "rwkv_wkv6 in chunks": lambda g: wkv6(g, 75),
     "rwkv_wkv7": wkv7,
+    "rwkv_wkv7 in chunks": lambda g: wkv7(g, 75),
+    "rwkv_wkv7 in a chunk and a token": lambda g: wkv7(g, 65),
 }
 
 

@@ -1,5 +1,6 @@
-"""State-space and linear-attention layers. With no loop in QNN, each step gets its own ops.
+"""State-space and linear-attention layers. QNN has no loop, so each step gets its own ops.
 
+A step is a chunk of tokens, or one token.
 A state is [sequences, heads, rows, columns]. An op's result is its outputs, then its last states.
 """
 
@@ -7,11 +8,9 @@ import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
-import numpy as np
-
 from ggml_npu.ir import Node
 from ggml_npu.lower.activation import softplus
-from ggml_npu.lower.chunk import Chunk
+from ggml_npu.lower.chunk import ChannelChunk, HeadChunk
 from ggml_npu.lower.idioms import exp, outer, pad, spread, total
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
@@ -21,7 +20,6 @@ Step = tuple[Value, Value]  # the outputs of some tokens, and the state after th
 _TURN = (0, 1, 3, 2)
 # A draft of up to 8 tokens goes token by token, so that its snapshots equal shorter drafts' states.
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 9, 64
-_STEP_BELOW_ONE = 2**-11  # between fp16 numbers
 
 
 def _token(g: Dataflow, t: int, rows: Sequence[Value], columns: Sequence[Value]) -> list[Value]:
@@ -32,11 +30,7 @@ def _token(g: Dataflow, t: int, rows: Sequence[Value], columns: Sequence[Value])
     ]
 
 
-def _tokens(g: Dataflow, rows: Sequence[Value], columns: Sequence[Value]) -> Iterator[list[Value]]:
-    return (_token(g, t, rows, columns) for t in range(rows[0].shape[1]))
-
-
-def _spans(tokens: int, snapshots: int) -> Iterator[tuple[int, int]]:
+def _spans(tokens: int, snapshots: int = 1) -> Iterator[tuple[int, int]]:
     """Chunks, and then one token at a time, so that a span ends at each state that is wanted."""
     bulk = tokens + 1 - max(snapshots, 1)
     bulk = bulk if bulk >= _SHORTEST_CHUNK else 0
@@ -45,20 +39,6 @@ def _spans(tokens: int, snapshots: int) -> Iterator[tuple[int, int]]:
 
 def _span(g: Dataflow, start: int, stop: int, values: Sequence[Value]) -> list[Value]:
     return [g.permute(g.slice(x, 1, start, stop), (0, 2, 1, 3)) for x in values]
-
-
-def _decays(g: Dataflow, gate: Value) -> Value:
-    """exp(gate). In fp16 a weak decay rounds to 1, so such parts add up until they make a step."""
-    sequences, tokens = gate.shape[:2]
-    if gate.dtype != np.float16 or tokens < _SHORTEST_CHUNK:
-        return exp(g, gate)
-    steps = g.mul(g.maximum(g.reshape(gate, (sequences, tokens, -1)), -20.0), 1 / _STEP_BELOW_ONE)
-    whole = g.op("ElementWiseRound", [steps])
-    owed = g.op(
-        "ElementWiseRound", [g.matmul(g.constant(np.tri(tokens)[None]), g.sub(steps, whole))]
-    )
-    steps = g.add(whole, g.sub(owed, pad(g, owed, 1, 1, -1)))
-    return g.reshape(exp(g, g.mul(steps, _STEP_BELOW_ONE)), gate.shape)
 
 
 def _result(g: Dataflow, node: Node, outputs: Sequence[Value], states: Sequence[Value]) -> Value:
@@ -98,7 +78,7 @@ def _scan_by_head(g: Dataflow, state: Value, snapshots: int, *sources: Value) ->
     for start, stop in _spans(tokens, snapshots):
         if stop - start > 1:
             x_s, b_s, c_s, gate_s = _span(g, start, stop, [x, b, c, gate])
-            y, state = Chunk(g, gate_s).advance(state, c_s, b_s, x_s)
+            y, state = HeadChunk(g, gate_s).advance(state, c_s, (b_s, x_s))
         else:
             decay_t, b_t, c_t, x_t = _token(g, start, [exp(g, gate), b, c], [x])
             state = g.add(g.mul(state, decay_t), outer(g, x_t, b_t))
@@ -126,13 +106,12 @@ def gated_delta_net(g: Dataflow, node: Node, snapshots: int) -> Value:
     sequences, tokens, heads, n = v.shape
     q, k = (g.tile(spread(g, x, 0, sequences), v.shape) for x in (g.mul(q, n**-0.5), k))
     state, states, outputs = g.reshape(state, (sequences, heads, n, n)), [], []
-    decays = exp(g, gate) if gate.shape[3] == 1 else _decays(g, gate)
-    # A gate for each channel does not factor out of a chunk's products.
-    for start, stop in _spans(tokens, snapshots if gate.shape[3] == 1 else tokens):
+    decays = exp(g, gate)
+    for start, stop in _spans(tokens, snapshots):
         if stop - start > 1:
             q_s, k_s, v_s, gate_s, beta_s = _span(g, start, stop, [q, k, v, gate, beta])
-            chunk = Chunk(g, gate_s)
-            y, state = chunk.advance(state, q_s, k_s, chunk.deltas(state, k_s, v_s, beta_s))
+            chunk = (HeadChunk if gate.shape[3] == 1 else ChannelChunk.of_gates)(g, gate_s)
+            y, state = chunk.advance(state, q_s, (k_s, chunk.deltas(state, k_s, v_s, beta_s)))
         else:
             q_t, k_t, decay_t, beta_t, v_t = _token(g, start, [q, k, decays, beta], [v])
             state = g.mul(state, decay_t)
@@ -146,11 +125,19 @@ def gated_delta_net(g: Dataflow, node: Node, snapshots: int) -> Value:
 
 @lowers("GATED_LINEAR_ATTN", sources=5, params="f")
 def gated_linear_attention(g: Dataflow, node: Node, scale: float) -> Value:
-    state, k, v, q, gate = _by_sequence(g, node, range(4), 4)
-    outputs = []
-    for v_t, k_t, q_t, gate_t in _tokens(g, [v], [k, g.mul(q, scale), gate]):
-        state = g.add(g.mul(state, gate_t), outer(g, k_t, v_t))
-        outputs.append(total(g, g.mul(state, q_t), 2))
+    state, k, v, q, decay = _by_sequence(g, node, range(4), 4)
+    q, outputs = g.mul(q, scale), []
+    for start, stop in _spans(k.shape[1]):
+        if stop - start > 1:
+            q_s, k_s, v_s, decay_s = _span(g, start, stop, [q, k, v, decay])
+            chunk = ChannelChunk.of_decays(g, decay_s)
+            y, turned = chunk.advance(g.permute(state, _TURN), q_s, (k_s, v_s))
+            state = g.permute(turned, _TURN)
+        else:
+            v_t, k_t, q_t, decay_t = _token(g, start, [v], [k, q, decay])
+            state = g.add(g.mul(state, decay_t), outer(g, k_t, v_t))
+            y = total(g, g.mul(state, q_t), 2)
+        outputs.append(y)
     return _result(g, node, outputs, [state])
 
 
@@ -158,10 +145,19 @@ def gated_linear_attention(g: Dataflow, node: Node, scale: float) -> Value:
 def wkv6(g: Dataflow, node: Node) -> Value:
     state, k, v, r, decay = _by_sequence(g, node, (0, 1, 2, 4), 5)
     bonus, outputs = g.reshape(g.read(node.src(3)), (1, *k.shape[2:], 1)), []
-    for v_t, k_t, r_t, decay_t in _tokens(g, [v], [k, r, decay]):
-        update = outer(g, k_t, v_t)
-        outputs.append(total(g, g.mul(g.add(g.mul(update, bonus), state), r_t), 2))
-        state = g.add(g.mul(state, decay_t), update)
+    for start, stop in _spans(k.shape[1]):
+        if stop - start > 1:
+            r_s, k_s, v_s, decay_s = _span(g, start, stop, [r, k, v, decay])
+            chunk, turned = ChannelChunk.of_decays(g, decay_s), g.permute(state, _TURN)
+            own = g.mul(v_s, total(g, g.mul(g.mul(r_s, k_s), g.permute(bonus, _TURN))))
+            y = g.permute(g.add(chunk.found_before(turned, r_s, k_s, v_s), own), (0, 2, 1, 3))
+            state = g.permute(chunk.after(turned, (k_s, v_s)), _TURN)
+        else:
+            v_t, k_t, r_t, decay_t = _token(g, start, [v], [k, r, decay])
+            update = outer(g, k_t, v_t)
+            y = total(g, g.mul(g.add(g.mul(update, bonus), state), r_t), 2)
+            state = g.add(g.mul(state, decay_t), update)
+        outputs.append(y)
     return _result(g, node, outputs, [state])
 
 
@@ -169,8 +165,16 @@ def wkv6(g: Dataflow, node: Node) -> Value:
 def wkv7(g: Dataflow, node: Node) -> Value:
     state, r, decay, k, v, a, b = _by_sequence(g, node, range(6), 6)
     outputs = []
-    for r_t, decay_t, k_t, a_t, b_t, v_t in _tokens(g, [r, decay, k, a, b], [v]):
-        recalled = outer(g, total(g, g.mul(state, a_t)), b_t)
-        state = g.add(g.add(g.mul(state, decay_t), outer(g, v_t, k_t)), recalled)
-        outputs.append(total(g, g.mul(state, r_t)))
+    for start, stop in _spans(k.shape[1]):
+        if stop - start > 1:
+            r_s, decay_s, k_s, v_s, a_s, b_s = _span(g, start, stop, [r, decay, k, v, a, b])
+            chunk = ChannelChunk.of_decays(g, decay_s)
+            found = chunk.fed_back(chunk.found_before(state, a_s, k_s, v_s), a_s, b_s)
+            y, state = chunk.advance(state, r_s, (k_s, v_s), (b_s, found))
+        else:
+            r_t, decay_t, k_t, a_t, b_t, v_t = _token(g, start, [r, decay, k, a, b], [v])
+            recalled = outer(g, total(g, g.mul(state, a_t)), b_t)
+            state = g.add(g.add(g.mul(state, decay_t), outer(g, v_t, k_t)), recalled)
+            y = total(g, g.mul(state, r_t))
+        outputs.append(y)
     return _result(g, node, outputs, [state])
