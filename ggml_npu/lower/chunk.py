@@ -3,6 +3,9 @@
 Tokens' values are [sequences, heads, tokens, n], and a state is [sequences, heads, values, keys].
 A gate is the logarithm of a decay. Each stretch of tokens gets its decay by itself: in fp16,
 differences of running sums lose the digits, and quotients of running products overflow.
+
+HTP compiles a batched product head by head, in a time that grows with the square of their number.
+So operands are stacked where that saves a product.
 """
 
 from abc import ABC, abstractmethod
@@ -11,12 +14,13 @@ from typing import Self
 
 import numpy as np
 
-from ggml_npu.lower.idioms import exp, pad
+from ggml_npu.lower.idioms import exp, pad, repeat_for
 from ggml_npu.lower.triangle import inverted
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Array, Value
 
-_TURN = (0, 1, 3, 2)
+Step = tuple[Value, Value]  # outputs, as [sequences, tokens, heads, n], and the state after them
+_TURN, _BY_TOKEN = (0, 1, 3, 2), (0, 2, 1, 3)
 _LOWEST_GATE = -100.0  # so that no sum overflows fp16
 
 
@@ -29,8 +33,8 @@ class Chunk(ABC):
         """What each query finds of the state from before the chunk."""
 
     @abstractmethod
-    def _likeness(self, queries: Value, keys: Value) -> Value:
-        """How much each query finds of the value at its own token and at each earlier one."""
+    def _likeness(self, keys: Value, *queries: Value) -> list[Value]:
+        """For each set of queries, how much each finds of the values up to its own token."""
 
     @abstractmethod
     def _kept(self, state: Value) -> Value:
@@ -40,27 +44,26 @@ class Chunk(ABC):
     def _added(self, keys: Value, values: Value) -> Value:
         """What is left of the tokens' outer products after the last token."""
 
-    def deltas(self, state: Value, keys: Value, values: Value, rates: Value) -> Value:
-        """What the delta rule adds at each token, which depends on what it added before."""
+    def _after(self, state: Value, keys: Value, values: Value) -> Value:
+        return self._g.add(self._kept(state), self._added(keys, values))
+
+    def _found(self, state: Value, queries: Value, likeness: Value, values: Value) -> Value:
+        y = self._g.add(self._g.matmul(likeness, values), self._recalled(state, queries))
+        return self._g.permute(y, _BY_TOKEN)
+
+    def advance(self, state: Value, queries: Value, keys: Value, values: Value) -> Step:
+        (likeness,) = self._likeness(keys, queries)
+        return self._found(state, queries, likeness, values), self._after(state, keys, values)
+
+    def delta_rule(
+        self, state: Value, queries: Value, keys: Value, values: Value, rates: Value
+    ) -> Step:
+        """What a token adds depends on what its key finds, and so on what was added before."""
         g = self._g
-        mixing = inverted(g, g.mul(self._likeness(keys, keys), rates))
-        return g.matmul(mixing, g.mul(g.sub(values, self._recalled(state, keys)), rates))
-
-    def after(self, state: Value, *updates: tuple[Value, Value]) -> Value:
-        """The state after the last token. An update is the tokens' keys and values."""
-        state = self._kept(state)
-        for keys, values in updates:
-            state = self._g.add(state, self._added(keys, values))
-        return state
-
-    def advance(
-        self, state: Value, queries: Value, *updates: tuple[Value, Value]
-    ) -> tuple[Value, Value]:
-        """The outputs, as [sequences, tokens, heads, n], and the state after the last token."""
-        g, y = self._g, self._recalled(state, queries)
-        for keys, values in updates:
-            y = g.add(g.matmul(self._likeness(queries, keys), values), y)
-        return g.permute(y, (0, 2, 1, 3)), self.after(state, *updates)
+        likeness, among_keys = self._likeness(keys, queries, keys)
+        mixing = inverted(g, g.mul(among_keys, rates))
+        deltas = g.matmul(mixing, g.mul(g.sub(values, self._recalled(state, keys)), rates))
+        return self._found(state, queries, likeness, deltas), self._after(state, keys, deltas)
 
 
 class HeadChunk(Chunk):
@@ -79,8 +82,9 @@ class HeadChunk(Chunk):
     def _recalled(self, state: Value, queries: Value) -> Value:
         return self._g.mul(self._g.matmul(queries, state, transpose_b=True), self._from_start)
 
-    def _likeness(self, queries: Value, keys: Value) -> Value:
-        return self._g.mul(self._g.matmul(queries, keys, transpose_b=True), self._between)
+    def _likeness(self, keys: Value, *queries: Value) -> list[Value]:
+        g = self._g
+        return [g.mul(g.matmul(each, keys, transpose_b=True), self._between) for each in queries]
 
     def _kept(self, state: Value) -> Value:
         return self._g.mul(state, _last(self._g, self._from_start))
@@ -110,7 +114,7 @@ class ChannelChunk(Chunk):
         blocks = [token >> level == step >> level for level in range((n - 1).bit_length() + 1)]
 
         def decays(side: Array) -> list[Value]:
-            return [exp(g, g.matmul(_matrix(g, block & side), logs)) for block in blocks]
+            return [exp(g, _sums(g, block & side, logs)) for block in blocks]
 
         return cls(g, decays(step <= token), decays(step > token))
 
@@ -122,7 +126,7 @@ class ChannelChunk(Chunk):
         def picked(choice: Array, x: Value) -> Value:
             """One for a token that picks nothing."""
             ones = _matrix(g, 1 - choice.sum(1, keepdims=True))
-            return g.add(g.matmul(_matrix(g, choice), x), ones)
+            return g.add(_sums(g, choice, x), ones)
 
         from_start, to_end = [decays], [_matrix(g, np.ones((1, 1)))]
         for level in range((n - 1).bit_length()):
@@ -135,40 +139,67 @@ class ChannelChunk(Chunk):
     def _recalled(self, state: Value, queries: Value) -> Value:
         return self._g.matmul(self._g.mul(queries, self._from_start[-1]), state, transpose_b=True)
 
-    def _likeness(self, queries: Value, keys: Value) -> Value:
-        g = self._g
-        row, column = np.indices((keys.shape[2],) * 2)
-        likeness = g.mul(g.matmul(queries, keys, transpose_b=True), _matrix(g, row == column))
-        for level, (since, until) in enumerate(
-            zip(self._from_start[:-1], self._to_end, strict=False)
-        ):
-            part = g.matmul(g.mul(queries, since), g.mul(keys, until), transpose_b=True)
+    def _likeness(self, keys: Value, *queries: Value) -> list[Value]:
+        """`keys` may be a stack of several sets."""
+        g, n = self._g, queries[0].shape[2]
+        stack = g.concat(queries, 2)
+        row, column = np.indices((stack.shape[2], keys.shape[2])) % n
+        likeness = g.mul(g.matmul(stack, keys, transpose_b=True), _matrix(g, row == column))
+        for level in range(len(self._to_end) - 1):
+            since, until = self._from_start[level], self._to_end[level]
+            part = g.matmul(_faded(g, stack, since), _faded(g, keys, until), transpose_b=True)
             halves = (row > column) & ((row ^ column) >> level == 1)
             likeness = g.add(likeness, g.mul(part, _matrix(g, halves)))
-        return likeness
+        return [g.slice(likeness, 2, i * n, i * n + n) for i in range(len(queries))]
 
     def _kept(self, state: Value) -> Value:
         return self._g.mul(state, _last(self._g, self._from_start[-1]))
 
     def _added(self, keys: Value, values: Value) -> Value:
         g = self._g
-        return g.matmul(g.permute(values, _TURN), g.mul(keys, self._to_end[-1]))
+        return g.matmul(g.permute(values, _TURN), _faded(g, keys, self._to_end[-1]))
 
-    def _likeness_before(self, queries: Value, keys: Value) -> Value:
-        """Each query takes the place of the token before it."""
-        return pad(self._g, self._likeness(pad(self._g, queries, 2, -1, 1), keys), 2, 1, -1)
-
-    def found_before(self, state: Value, queries: Value, keys: Value, values: Value) -> Value:
+    def _found_before(self, state: Value, queries: Value, likeness: Value, values: Value) -> Value:
         """What each query finds before its own token decays the state and adds to it."""
         g = self._g
-        faded = g.mul(queries, pad(g, self._from_start[-1], 2, 1, -1, fill=1))
-        recalled = g.matmul(faded, state, transpose_b=True)
-        return g.add(g.matmul(self._likeness_before(queries, keys), values), recalled)
+        faded = g.mul(queries, _delayed(g, self._from_start[-1], 1, fill=1))
+        return g.add(g.matmul(likeness, values), g.matmul(faded, state, transpose_b=True))
 
-    def fed_back(self, found: Value, queries: Value, keys: Value) -> Value:
-        """What the queries find if each token also adds its find to the state, under `keys`."""
+    def read_first(self, state: Value, queries: Value, keys: Value, values: Value) -> Step:
+        """Like `advance`, but a token's output comes from the state before it."""
         g = self._g
-        return g.matmul(inverted(g, g.mul(self._likeness_before(queries, keys), -1.0)), found)
+        (likeness,) = self._likeness(keys, _delayed(g, queries, -1))
+        y = self._found_before(state, queries, _delayed(g, likeness, 1), values)
+        return g.permute(y, _BY_TOKEN), self._after(state, keys, values)
+
+    def feed_back(
+        self, state: Value, queries: Value, keys: Value, values: Value, a: Value, b: Value
+    ) -> Step:
+        """Like `advance`, but a token first queries with `a`, and adds its find under key `b`."""
+        g, n = self._g, keys.shape[2]
+        keys = g.concat([keys, b], 2)
+        likeness, early = self._likeness(keys, queries, _delayed(g, a, -1))
+        of_values, of_finds = (g.slice(_delayed(g, early, 1), 3, i, i + n) for i in (0, n))
+        mixing = inverted(g, g.mul(of_finds, -1.0))
+        finds = g.matmul(mixing, self._found_before(state, a, of_values, values))
+        values = g.concat([values, finds], 2)
+        return self._found(state, queries, likeness, values), self._after(state, keys, values)
+
+
+def _sums(g: Dataflow, chosen: Array, x: Value) -> Value:
+    """For each token, the sum over the tokens that its row of `chosen` marks."""
+    sequences, heads, n, _ = x.shape
+    rows = g.reshape(g.permute(x, _BY_TOKEN), (sequences, n, -1))
+    sums = g.matmul(g.constant(chosen[None]), rows)
+    return g.permute(g.reshape(sums, (sequences, n, heads, -1)), _BY_TOKEN)
+
+
+def _faded(g: Dataflow, stack: Value, decays: Value) -> Value:
+    return g.mul(stack, repeat_for(g, decays, stack))
+
+
+def _delayed(g: Dataflow, x: Value, tokens: int, fill: float = 0) -> Value:
+    return pad(g, x, 2, tokens, -tokens, fill)
 
 
 def _matrix(g: Dataflow, entries: Array) -> Value:

@@ -10,13 +10,12 @@ from itertools import pairwise
 
 from ggml_npu.ir import Node
 from ggml_npu.lower.activation import softplus
-from ggml_npu.lower.chunk import ChannelChunk, HeadChunk
+from ggml_npu.lower.chunk import ChannelChunk, HeadChunk, Step
 from ggml_npu.lower.idioms import exp, outer, pad, spread, total
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
 
-Step = tuple[Value, Value]  # the outputs of some tokens, and the state after them
 _TURN = (0, 1, 3, 2)
 # A draft of up to 8 tokens goes token by token, so that its snapshots equal shorter drafts' states.
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 9, 64
@@ -78,7 +77,7 @@ def _scan_by_head(g: Dataflow, state: Value, snapshots: int, *sources: Value) ->
     for start, stop in _spans(tokens, snapshots):
         if stop - start > 1:
             x_s, b_s, c_s, gate_s = _span(g, start, stop, [x, b, c, gate])
-            y, state = HeadChunk(g, gate_s).advance(state, c_s, (b_s, x_s))
+            y, state = HeadChunk(g, gate_s).advance(state, c_s, b_s, x_s)
         else:
             decay_t, b_t, c_t, x_t = _token(g, start, [exp(g, gate), b, c], [x])
             state = g.add(g.mul(state, decay_t), outer(g, x_t, b_t))
@@ -111,7 +110,7 @@ def gated_delta_net(g: Dataflow, node: Node, snapshots: int) -> Value:
         if stop - start > 1:
             q_s, k_s, v_s, gate_s, beta_s = _span(g, start, stop, [q, k, v, gate, beta])
             chunk = (HeadChunk if gate.shape[3] == 1 else ChannelChunk.of_gates)(g, gate_s)
-            y, state = chunk.advance(state, q_s, (k_s, chunk.deltas(state, k_s, v_s, beta_s)))
+            y, state = chunk.delta_rule(state, q_s, k_s, v_s, beta_s)
         else:
             q_t, k_t, decay_t, beta_t, v_t = _token(g, start, [q, k, decays, beta], [v])
             state = g.mul(state, decay_t)
@@ -131,7 +130,7 @@ def gated_linear_attention(g: Dataflow, node: Node, scale: float) -> Value:
         if stop - start > 1:
             q_s, k_s, v_s, decay_s = _span(g, start, stop, [q, k, v, decay])
             chunk = ChannelChunk.of_decays(g, decay_s)
-            y, turned = chunk.advance(g.permute(state, _TURN), q_s, (k_s, v_s))
+            y, turned = chunk.advance(g.permute(state, _TURN), q_s, k_s, v_s)
             state = g.permute(turned, _TURN)
         else:
             v_t, k_t, q_t, decay_t = _token(g, start, [v], [k, q, decay])
@@ -148,10 +147,10 @@ def wkv6(g: Dataflow, node: Node) -> Value:
     for start, stop in _spans(k.shape[1]):
         if stop - start > 1:
             r_s, k_s, v_s, decay_s = _span(g, start, stop, [r, k, v, decay])
-            chunk, turned = ChannelChunk.of_decays(g, decay_s), g.permute(state, _TURN)
+            chunk = ChannelChunk.of_decays(g, decay_s)
+            y, turned = chunk.read_first(g.permute(state, _TURN), r_s, k_s, v_s)
             own = g.mul(v_s, total(g, g.mul(g.mul(r_s, k_s), g.permute(bonus, _TURN))))
-            y = g.permute(g.add(chunk.found_before(turned, r_s, k_s, v_s), own), (0, 2, 1, 3))
-            state = g.permute(chunk.after(turned, (k_s, v_s)), _TURN)
+            y, state = g.add(y, g.permute(own, (0, 2, 1, 3))), g.permute(turned, _TURN)
         else:
             v_t, k_t, r_t, decay_t = _token(g, start, [v], [k, r, decay])
             update = outer(g, k_t, v_t)
@@ -169,8 +168,7 @@ def wkv7(g: Dataflow, node: Node) -> Value:
         if stop - start > 1:
             r_s, decay_s, k_s, v_s, a_s, b_s = _span(g, start, stop, [r, decay, k, v, a, b])
             chunk = ChannelChunk.of_decays(g, decay_s)
-            found = chunk.fed_back(chunk.found_before(state, a_s, k_s, v_s), a_s, b_s)
-            y, state = chunk.advance(state, r_s, (k_s, v_s), (b_s, found))
+            y, state = chunk.feed_back(state, r_s, k_s, v_s, a_s, b_s)
         else:
             r_t, decay_t, k_t, a_t, b_t, v_t = _token(g, start, [r, decay, k, a, b], [v])
             recalled = outer(g, total(g, g.mul(state, a_t)), b_t)
