@@ -44,9 +44,9 @@ def test_a_damaged_entry_is_rebuilt(start, tmp_path):
         (good[:8] + struct.pack("<I", 3) + good[12:], "has format 3"),
     ):
         entry.write_bytes(content)
-        before = len(host.stderr)
+        before = len(host.notes)
         assert (compiles(host), compiles(host)) == (1, 0)
-        (note,) = host.stderr[before:].splitlines()
+        (note,) = host.notes[before:]
         assert words in note
 
 
@@ -128,5 +128,5 @@ def test_a_host_killed_while_it_writes(start, disk, tmp_path):
     os.utime(partial, (0, 0))
     host = start()
     assert (compiles(host), compiles(host)) == (1, 0)
-    assert "ggml-npu: " not in host.stderr
+    assert not host.notes
     assert not partial.exists()

@@ -58,6 +58,12 @@ class Host:
     def stderr(self):
         return _text(self._output[1])
 
+    @property
+    def notes(self):
+        """What the plugin logged, but for the note that it gives whenever compiling is slow."""
+        lines = [line for line in self.stderr.splitlines() if "ggml-npu: " in line]
+        return [line for line in lines if "ggml-npu: compiling " not in line]
+
     def close(self):
         """Ends the process in the ordinary way, and returns its exit status."""
         self._connection.close()
