@@ -44,9 +44,9 @@ def test_a_damaged_entry_is_rebuilt(start, tmp_path):
         (good[:8] + struct.pack("<I", 3) + good[12:], "has format 3"),
     ):
         entry.write_bytes(content)
-        before = len(host.notes)
+        before = len(host.steady_stderr)
         assert (compiles(host), compiles(host)) == (1, 0)
-        (note,) = host.notes[before:]
+        (note,) = host.steady_stderr[before:].splitlines()
         assert words in note
 
 
@@ -128,5 +128,5 @@ def test_a_host_killed_while_it_writes(start, disk, tmp_path):
     os.utime(partial, (0, 0))
     host = start()
     assert (compiles(host), compiles(host)) == (1, 0)
-    assert not host.notes
+    assert "ggml-npu: " not in host.steady_stderr
     assert not partial.exists()

@@ -101,7 +101,7 @@ def test_power_is_voted_for_while_a_graph_is_loaded(board, power, expected):
     host = board(power=power)
     assert host(while_loaded) == expected
     assert host(vote)[:2] == (0, 0)
-    assert not host.notes  # so the real library took the vote
+    assert "ggml-npu: " not in host.steady_stderr  # so the real library took the vote
 
 
 def test_the_librarys_models_vote_too(board):

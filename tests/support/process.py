@@ -1,5 +1,6 @@
 """A process holds one ggml and one QNN device, so tests send their functions to child processes."""
 
+import re
 import socket
 import subprocess
 import sys
@@ -59,10 +60,9 @@ class Host:
         return _text(self._output[1])
 
     @property
-    def notes(self):
-        """What the plugin logged, but for the note that it gives whenever compiling is slow."""
-        lines = [line for line in self.stderr.splitlines() if "ggml-npu: " in line]
-        return [line for line in lines if "ggml-npu: compiling " not in line]
+    def steady_stderr(self):
+        """Without the note that the plugin gives whenever compiling is slow."""
+        return re.sub(r"ggml-npu: compiling .* The result will be cached\.\n", "", self.stderr)
 
     def close(self):
         """Ends the process in the ordinary way, and returns its exit status."""
