@@ -20,7 +20,7 @@ from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Array, Value
 
 Step = tuple[Value, Value]  # outputs, as [sequences, tokens, heads, n], and the state after them
-_TURN, _BY_TOKEN = (0, 1, 3, 2), (0, 2, 1, 3)
+TURN, BY_TOKEN = (0, 1, 3, 2), (0, 2, 1, 3)
 _LOWEST_GATE = -100.0  # so that no sum overflows fp16
 
 
@@ -49,7 +49,7 @@ class Chunk(ABC):
 
     def _found(self, state: Value, queries: Value, likeness: Value, values: Value) -> Value:
         y = self._g.add(self._g.matmul(likeness, values), self._recalled(state, queries))
-        return self._g.permute(y, _BY_TOKEN)
+        return self._g.permute(y, BY_TOKEN)
 
     def advance(self, state: Value, queries: Value, keys: Value, values: Value) -> Step:
         (likeness,) = self._likeness(keys, queries)
@@ -91,7 +91,7 @@ class HeadChunk(Chunk):
 
     def _added(self, keys: Value, values: Value) -> Value:
         g = self._g
-        return g.matmul(g.mul(g.permute(values, _TURN), _last(g, self._between)), keys)
+        return g.matmul(g.mul(g.permute(values, TURN), _last(g, self._between)), keys)
 
 
 class ChannelChunk(Chunk):
@@ -157,7 +157,7 @@ class ChannelChunk(Chunk):
 
     def _added(self, keys: Value, values: Value) -> Value:
         g = self._g
-        return g.matmul(g.permute(values, _TURN), _faded(g, keys, self._to_end[-1]))
+        return g.matmul(g.permute(values, TURN), _faded(g, keys, self._to_end[-1]))
 
     def _found_before(self, state: Value, queries: Value, likeness: Value, values: Value) -> Value:
         """What each query finds before its own token decays the state and adds to it."""
@@ -170,7 +170,7 @@ class ChannelChunk(Chunk):
         g = self._g
         (likeness,) = self._likeness(keys, _delayed(g, queries, -1))
         y = self._found_before(state, queries, _delayed(g, likeness, 1), values)
-        return g.permute(y, _BY_TOKEN), self._after(state, keys, values)
+        return g.permute(y, BY_TOKEN), self._after(state, keys, values)
 
     def feed_back(
         self, state: Value, queries: Value, keys: Value, values: Value, a: Value, b: Value
@@ -189,9 +189,9 @@ class ChannelChunk(Chunk):
 def _sums(g: Dataflow, chosen: Array, x: Value) -> Value:
     """For each token, the sum over the tokens that its row of `chosen` marks."""
     sequences, heads, n, _ = x.shape
-    rows = g.reshape(g.permute(x, _BY_TOKEN), (sequences, n, -1))
+    rows = g.reshape(g.permute(x, BY_TOKEN), (sequences, n, -1))
     sums = g.matmul(g.constant(chosen[None]), rows)
-    return g.permute(g.reshape(sums, (sequences, n, heads, -1)), _BY_TOKEN)
+    return g.permute(g.reshape(sums, (sequences, n, heads, -1)), BY_TOKEN)
 
 
 def _faded(g: Dataflow, stack: Value, decays: Value) -> Value:

@@ -10,13 +10,12 @@ from itertools import pairwise
 
 from ggml_npu.ir import Node
 from ggml_npu.lower.activation import softplus
-from ggml_npu.lower.chunk import ChannelChunk, HeadChunk, Step
+from ggml_npu.lower.chunk import BY_TOKEN, TURN, ChannelChunk, HeadChunk, Step
 from ggml_npu.lower.idioms import exp, outer, pad, spread, total
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
 
-_TURN = (0, 1, 3, 2)
 # A draft of up to 8 tokens goes token by token, so that its snapshots equal shorter drafts' states.
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 9, 64
 
@@ -37,7 +36,7 @@ def _spans(tokens: int, snapshots: int = 1) -> Iterator[tuple[int, int]]:
 
 
 def _span(g: Dataflow, start: int, stop: int, values: Sequence[Value]) -> list[Value]:
-    return [g.permute(g.slice(x, 1, start, stop), (0, 2, 1, 3)) for x in values]
+    return [g.permute(g.slice(x, 1, start, stop), BY_TOKEN) for x in values]
 
 
 def _result(g: Dataflow, node: Node, outputs: Sequence[Value], states: Sequence[Value]) -> Value:
@@ -61,12 +60,12 @@ def _scan_by_channel(g: Dataflow, state: Value, *sources: Value) -> Iterator[Ste
     x, dt, a, b, c = sources
     (sequences, tokens, groups, n), wide = b.shape, (*b.shape[:3], -1)
     a = g.reshape(g.tile(g.reshape(a, (-1, 1, n)), state.shape[1:]), (1, groups, -1, n))
-    a, turned = (g.permute(v, _TURN) for v in (a, g.reshape(state, (sequences, groups, -1, n))))
+    a, turned = (g.permute(v, TURN) for v in (a, g.reshape(state, (sequences, groups, -1, n))))
     rows = [g.reshape(g.mul(x, dt), wide), g.reshape(g.tile(dt, x.shape), wide)]
     for t in range(tokens):
         x_t, dt_t, b_t, c_t = _token(g, t, rows, [b, c])
         turned = g.add(g.mul(turned, exp(g, g.mul(a, dt_t))), outer(g, b_t, x_t))
-        yield total(g, g.mul(turned, c_t), 2), g.permute(turned, _TURN)
+        yield total(g, g.mul(turned, c_t), 2), g.permute(turned, TURN)
 
 
 def _scan_by_head(g: Dataflow, state: Value, snapshots: int, *sources: Value) -> Iterator[Step]:
@@ -130,8 +129,8 @@ def gated_linear_attention(g: Dataflow, node: Node, scale: float) -> Value:
         if stop - start > 1:
             q_s, k_s, v_s, decay_s = _span(g, start, stop, [q, k, v, decay])
             chunk = ChannelChunk.of_decays(g, decay_s)
-            y, turned = chunk.advance(g.permute(state, _TURN), q_s, k_s, v_s)
-            state = g.permute(turned, _TURN)
+            y, turned = chunk.advance(g.permute(state, TURN), q_s, k_s, v_s)
+            state = g.permute(turned, TURN)
         else:
             v_t, k_t, q_t, decay_t = _token(g, start, [v], [k, q, decay])
             state = g.add(g.mul(state, decay_t), outer(g, k_t, v_t))
@@ -148,9 +147,9 @@ def wkv6(g: Dataflow, node: Node) -> Value:
         if stop - start > 1:
             r_s, k_s, v_s, decay_s = _span(g, start, stop, [r, k, v, decay])
             chunk = ChannelChunk.of_decays(g, decay_s)
-            y, turned = chunk.read_first(g.permute(state, _TURN), r_s, k_s, v_s)
-            own = g.mul(v_s, total(g, g.mul(g.mul(r_s, k_s), g.permute(bonus, _TURN))))
-            y, state = g.add(y, g.permute(own, (0, 2, 1, 3))), g.permute(turned, _TURN)
+            y, turned = chunk.read_first(g.permute(state, TURN), r_s, k_s, v_s)
+            own = g.mul(v_s, total(g, g.mul(g.mul(r_s, k_s), g.permute(bonus, TURN))))
+            y, state = g.add(y, g.permute(own, BY_TOKEN)), g.permute(turned, TURN)
         else:
             v_t, k_t, r_t, decay_t = _token(g, start, [v], [k, r, decay])
             update = outer(g, k_t, v_t)
