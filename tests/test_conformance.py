@@ -129,6 +129,38 @@ def test_a_tie_between_two_f8_numbers_is_no_failure(tmp_path):
     assert cases and all(sweep.outcome(case) in ops.GOOD for case in cases)
 
 
+ROUND_PAIR = """
+void round_pair(float pair[2]) {
+    tensor ours = {.type = GGML_TYPE_F32, .ne = {1, 1, 1, 1}, .data = pair}, theirs = ours;
+    theirs.data = pair + 1;
+    round_results(&ours, &theirs);
+}
+"""
+ROUND_IN_HOST = """
+import ctypes, sys
+pair = (ctypes.c_float * 2)(*map(float, sys.argv[2:]))
+ctypes.CDLL(sys.argv[1]).round_pair(pair)
+print(*pair)
+"""
+
+
+@pytest.mark.parametrize(
+    ("pair", "compared"),
+    [
+        ((2049, 4097), [2048, 4096]),
+        ((65536, 1e30), [np.inf, np.inf]),
+        ((65504, 65530), [65504, 65530]),
+        ((3, 1e9), [3, 1e9]),
+    ],
+)
+def test_results_are_rounded_unless_only_one_overflows(tmp_path, pair, compared):
+    source = tmp_path / "round_pair.c"
+    source.write_text((ROOT / "benchmarks/conformance/round_fp16.c").read_text() + ROUND_PAIR)
+    command = [sys.executable, "-c", ROUND_IN_HOST, HOSTS[3].preload(source), *map(str, pair)]
+    output = subprocess.check_output(command, env=HOSTS[3].environment(environment()), text=True)
+    assert list(map(float, output.split())) == compared
+
+
 def test_the_quick_simulator_computes_what_the_c_library_does():
     quick = ctypes.CDLL(str(HOSTS[3].preload(ROOT / "benchmarks/conformance/quick_simulator.c")))
     random = np.random.default_rng(0)
