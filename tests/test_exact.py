@@ -14,6 +14,8 @@ def wide(g, *lengths, type="F32"):
 
 COPIES = {
     "transposed": lambda g: g.cont(g.transpose(wide(g, 5, 7))),
+    "very many small matrices": lambda g: g.cont(g.transpose(wide(g, 2, 2, 524_281))),
+    "very many small boxes": lambda g: g.cont(g.permute(wide(g, 2, 3, 4, 65_537), 1, 2, 0, 3)),
     "bf16": lambda g: g.cont(g.transpose(wide(g, 5, 7, type="BF16"))),
     "f16": lambda g: g.cont(g.transpose(g.x(5, 7, type="F16", scale=1e-4))),
     "a chain": lambda g: g.pad(

@@ -16,6 +16,7 @@ _LONG_COLUMN = 1 << 16
 _LONGEST_AXIS = 1 << 21  # a longer row of floats does not fit VTCM, and HTP does not split it
 _MOST_BATCHES = 64
 _MOST_ROWS = 1 << 17  # beyond these, even one sum takes minutes to compile
+_SMALL_BLOCK = 64
 _BY_ELEMENT = ("ElementWise", "Cast", "Elu", "Gelu", "Relu", "Sigmoid", "Tanh")
 
 _Producers = Mapping[Value, Op]
@@ -110,6 +111,8 @@ def _in_other_ops(g: Builder, op: Op, producers: _Producers) -> Value | None:
         is_large = g.target.fills_vtcm(2 * op.outputs[0].nbytes)
         if is_large and row > LONGEST_ROW and x.size == x.shape[axis] * row:
             return _gather_shorter_rows(g, x, op.inputs[1], row)
+    if op.type == "Transpose":
+        return _transpose_small_blocks(g, x, op.params["perm"].tolist())
     if op.type == "Concat" and _loses_border(op, producers):
         return _concat_computed(g, op.inputs, int(op.params["axis"]))
     if op.type == "FullyConnected" and len(op.inputs) == 2 and op.inputs[1].shape[1] == 1:
@@ -139,6 +142,16 @@ def _gather_shorter_rows(g: Builder, x: Value, indices: Value, row: int) -> Valu
     if _is_misread(table, length):
         return _gather_longer_rows(g, table, places, 0)
     return g.gather(table, places)
+
+
+def _transpose_small_blocks(g: Builder, x: Value, order: list[int]) -> Value | None:
+    """Very many take HTP too long to compile, so their elements are picked as columns."""
+    kept = next((axis for axis, source in enumerate(order) if axis != source), len(order))
+    block = math.prod(x.shape[kept:])
+    if x.size // block < _LONG_COLUMN or block > _SMALL_BLOCK:
+        return None
+    places = np.arange(block).reshape((1,) * kept + x.shape[kept:]).transpose(order)
+    return g.gather(g.reshape(x, (-1, block)), g.constant(places.ravel(), np.int32), 1)
 
 
 def _loses_border(concat: Op, producers: _Producers) -> bool:
