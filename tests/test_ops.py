@@ -345,6 +345,35 @@ def test_chosen_experts_that_vtcm_cannot_hold(start, leaf):
     assert result.error <= TOLERANCE["htp"]
 
 
+@pytest.mark.parametrize(("slots", "type"), [(1, "F16"), (3, "Q4_0")])
+def test_experts_with_large_products(ggml_host, target, slots, type):
+    """Some tokens choose one expert twice."""
+    tokens = 300 // slots
+
+    def build(g):
+        chosen = g.ints(g.random.integers(0, 4, (tokens, 3)))
+        return g.mul_mat_id(g.weight(32, 3000, 4, type=type), g.x(32, slots, tokens), chosen)
+
+    result = ggml_host(graphs.compare, build)
+    assert result.counts["dispatches"] == 1
+    assert result.error <= TOLERANCE[target]
+
+
+@pytest.mark.parametrize("tokens", [1, 5, 150])  # one for each way to multiply
+def test_a_slot_without_an_expert_gives_zeros(ggml_host, target, tokens):
+    def build(g):
+        return g.mul_mat_id(g.weight(32, 3000, 3), g.x(32, 2, tokens), g.ints([[-1, 2]] * tokens))
+
+    def run():
+        with graphs.Graph(build) as g:
+            return *g.contents[:2], *graphs.counted(g.run)
+
+    weights, x, (result,), counts = ggml_host(run)
+    assert counts["dispatches"] == 1
+    assert not result[0, :, 0].any()
+    assert nmse(result[0, :, 1], x[:, 1] @ weights[2].T) <= TOLERANCE[target]
+
+
 @pytest.mark.parametrize("count", [1, 40, 64, 65])
 def test_top_k_of_a_vocabulary(ggml_host, count):
     scores = np.full((3, 140_001), -np.inf)

@@ -12,6 +12,7 @@ from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
 
 _MOST_PRODUCTS = 1 << 22  # elements in one intermediate result
+_FEWEST_TOGETHER = 5  # experts that are worth a Gather
 
 
 def _by_chosen_weights(g: Dataflow, experts: Tensor, x: Value, choices: Value) -> Value:
@@ -23,21 +24,45 @@ def _by_chosen_weights(g: Dataflow, experts: Tensor, x: Value, choices: Value) -
     return g.matmul(g.reshape(chosen, (-1, *experts.shape[2:])), columns)
 
 
+def _products(g: Dataflow, experts: Tensor, x: Value, first: int, count: int) -> Value:
+    """Every row by a run of experts, whose results lie side by side."""
+    if not experts.root.constant:
+        stack = g.slice(g.read(experts), 1, first, first + count)
+        return g.linear(x, g.reshape(stack, (-1, x.shape[-1])))
+    offset = experts.offset + first * experts.strides[1]
+    some = replace(experts, shape=(1, count, *experts.shape[2:]), offset=offset)
+    return g.linear(x, weight(g, replace(some, view_of=experts.root)))
+
+
+def _by_each_expert(g: Dataflow, experts: Tensor, x: Value, choices: Value) -> Value:
+    """For rows with one choice each. An expert is given zeros for those that did not choose it.
+
+    HTP's time to compile large Gathers grows with the square of their number, and it would keep
+    the conditions of all Selects in memory at once.
+    """
+    x, choices = g.reshape(x, (choices.size, -1)), g.reshape(choices, (-1, 1))
+
+    def part(index: int) -> Value:
+        is_chosen = g.binary("ElementWiseEqual", choices, index + 1, np.bool_)
+        return _products(g, experts, g.mul(x, g.cast(is_chosen, x.dtype)), index, 1)
+
+    result = part(0)
+    for index in range(1, experts.shape[1]):
+        result = g.add(result, part(index))
+    return result
+
+
 def _by_all_weights(g: Dataflow, experts: Tensor, x: Value, choices: Value) -> Value:
     """Multiplies every row by every expert, some experts at a time, and keeps what was chosen."""
     _, count, width, _ = experts.shape
     rows = np.arange(x.shape[0] * x.shape[1]).reshape(x.shape[:2])
     step = max(1, _MOST_PRODUCTS // (rows.size * width))
+    if step < _FEWEST_TOGETHER and rows.size == choices.size:
+        return _by_each_expert(g, experts, x, choices)
     result = None
     for first in range(0, count, step):
         n = min(step, count - first)
-        offset = experts.offset + first * experts.strides[1]
-        some = replace(experts, shape=(1, n, *experts.shape[2:]), offset=offset)
-        if experts.root.constant:
-            matrix = weight(g, replace(some, view_of=experts.root))
-        else:
-            matrix = g.reshape(g.slice(g.read(experts), 1, first, first + n), (n * width, -1))
-        products = pad(g, g.reshape(g.linear(x, matrix), (-1, width)), 0, 0, 1)
+        products = pad(g, g.reshape(_products(g, experts, x, first, n), (-1, width)), 0, 0, 1)
         zeros = rows.size * n  # the row for a choice that is not among these experts
         within = np.full(count + 1, zeros)
         within[first + 1 : first + 1 + n] = np.arange(n)
