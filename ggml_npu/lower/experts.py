@@ -6,7 +6,7 @@ import numpy as np
 
 from ggml_npu.ir import Node, Tensor
 from ggml_npu.lower.idioms import pad
-from ggml_npu.lower.product import check_range, is_packed, weight
+from ggml_npu.lower.product import check_range, is_packed, matrix_at, weight
 from ggml_npu.lower.table import lowers
 from ggml_npu.passes.dataflow import Dataflow
 from ggml_npu.qnn.graph import Value
@@ -29,9 +29,8 @@ def _products(g: Dataflow, experts: Tensor, x: Value, first: int, count: int) ->
     if not experts.root.constant:
         stack = g.slice(g.read(experts), 1, first, first + count)
         return g.linear(x, g.reshape(stack, (-1, x.shape[-1])))
-    offset = experts.offset + first * experts.strides[1]
-    some = replace(experts, shape=(1, count, *experts.shape[2:]), offset=offset)
-    return g.linear(x, weight(g, replace(some, view_of=experts.root)))
+    some = replace(matrix_at(experts, 0, first), shape=(1, count, *experts.shape[2:]))
+    return g.linear(x, weight(g, some))
 
 
 def _by_each_expert(g: Dataflow, experts: Tensor, x: Value, choices: Value) -> Value:
