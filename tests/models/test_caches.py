@@ -1,11 +1,14 @@
 """What a KV cache holds: rounded rows, very many cells, and cells that must not be heard."""
 
 import contextlib
+import os
+from functools import partial
 
 import numpy as np
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support import llama
+from support.extensions import switch_off
 from support.graphs import counted
 from support.llama import TOLERANCE, lengths
 from support.models import LOUD
@@ -49,6 +52,60 @@ def test_a_window_whose_mask_is_too_long_for_vtcm(start, tiny, quick_simulator):
     result = host(llama.compare_after, paths, 13000, lengths(20), n_ctx=16384)
     assert result.counts["dispatches"] == 1
     assert result.error <= TOLERANCE["htp"]
+
+
+@pytest.fixture
+def late_step(start, quick_simulator, tmp_path):
+    def late_step(target, paths, cells, tokens, without=None, **settings):
+        """At the end of a context. `without` names a repair to switch off."""
+        site = tmp_path / str(without)
+
+        def step():
+            os.environ["PYTHONPATH"] += f":{site}"
+            return llama.compare_after(paths, cells - 200, lengths(tokens), n_ctx=cells)
+
+        if without:
+            switch_off(site, without)
+        result = start(target, LD_PRELOAD=quick_simulator, cache=site / "cache", **settings)(step)
+        assert result.counts["dispatches"] == 1
+        assert result.error <= TOLERANCE["htp"]
+
+    return late_step
+
+
+@pytest.mark.parametrize(
+    ("name", "head", "cells", "vtcm_mb", "symptom"),
+    [
+        ("sum_over_ragged_operands_in_parts", 96, 4096, 2, "host died"),
+        ("halve_shallow_products", 32, 3072, 1, "error 1002"),
+    ],
+)
+def test_a_window_at_the_edge_of_vtcm(late_step, tiny, name, head, cells, vtcm_mb, symptom):
+    shape = SMALL | {"architecture": "qwen3", "kv_heads": 2, "head_size": head, "types": ("Q8_0",)}
+    paths = tiny(**shape, gains=(("blk.0.attn_q_norm", 3), ("blk.0.attn_output", 10)))
+    step = partial(late_step, "htp-newest", paths, cells, 128, soc="SM8850", vtcm_mb=vtcm_mb)
+    step()
+    with pytest.raises(Exception, match=symptom):
+        step(without=name)
+
+
+@pytest.mark.parametrize(
+    ("without", "softmaxes"), [(None, 11), ("attend_long_windows_in_blocks", 1)]
+)
+def test_a_very_long_window_is_attended_in_blocks(late_step, tiny, tmp_path, without, softmaxes):
+    """Eight whole blocks, a short one, the new rows with the sink, and the shares of those ten."""
+    shape = SMALL | {"architecture": "mimo2", "window": 33_024, "sinks": True, "head_size": 32}
+    gains = ("blk.0.attn_q", 4), ("blk.0.attn_output", 10), ("blk.0.attn_sinks", 10)
+    late_step("htp", tiny(**shape, gains=gains), 33_024, 3, without, dump=tmp_path / "dump")
+    texts = [path.read_text() for path in (tmp_path / "dump").glob("*-lowered.txt")]
+    assert min(text.count("= Softmax") for text in texts) == softmaxes  # for one chain
+
+
+def test_the_longest_context_with_the_least_vtcm(late_step, tiny):
+    paths = tiny(
+        **SMALL | {"head_size": 32}, gains=(("blk.0.attn_q", 4), ("blk.0.attn_output", 10))
+    )
+    late_step("htp-newest", paths, 131_072, 1, vtcm_mb=1)
 
 
 QUIET, NOISY = [10, 20, 30, 40, 50], [60] * 10 + [LOUD] + [70] * 10

@@ -219,3 +219,25 @@ def test_values_that_fill_vtcm(start):
     assert host(run) <= TOLERANCE["htp"]
     with pytest.raises(AssertionError, match="host died"):
         host(without_repair)
+
+
+@on_htp
+def test_columns_of_one_head_of_very_long_rows(start, target):
+    def run():
+        random, g = np.random.default_rng(0), ggml_npu.Builder()
+        b = random.normal(0, 1, (1, 2, 32, 131_072)).astype("f2")
+        head = g.slice(g.input(b.shape, b.dtype), 1, 1, 2)
+        with g.build(g.add(*(g.slice(head, 3, at, at + 4096) for at in (4096, 12_288)))) as model:
+            expected = b[:, 1:, :, 4096:8192] + b[:, 1:, :, 12_288:16_384]
+            return nmse(model.infer(b)["output"], expected)
+
+    def without_repair():
+        from ggml_npu.passes.htp import registry
+
+        del registry.REPAIRS["slice_long_rows_as_runs"]
+        return run()
+
+    host = start(target, vtcm_mb=1)
+    assert host(run) <= TOLERANCE["htp"]
+    with pytest.raises(NpuError, match="error 1002"):
+        host(without_repair)

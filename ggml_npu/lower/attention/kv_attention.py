@@ -14,10 +14,12 @@ from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.frontend.rounding import can_round, rounded
 from ggml_npu.ir.graph import Shape, Value
 from ggml_npu.ir.snapshot import Tensor, Type
+from ggml_npu.lower.attention.blocks import BLOCK, attend_blocks
 from ggml_npu.lower.attention.coding import Coding
 from ggml_npu.lower.attention.heads import head_of
 from ggml_npu.lower.attention.kv_windows import AS_IN_GGML, new_rows, window_order
 from ggml_npu.lower.attention.masking import MASKED, bounded, widened, with_mask
+from ggml_npu.passes.htp.lowering import attend_long_windows_in_blocks
 from ggml_npu.passes.integer.calibration import codes_for
 from ggml_npu.qnn.target import Target
 from ggml_npu.shapes.attention import Attention
@@ -200,21 +202,48 @@ def _by_head(
         head = chain * together // group
         keys = [_as_reals(g, each[head]) for each in (old_keys, new_keys)]
         values = [_as_reals(g, each[head]) for each in (old_values, new_values)]
-        old, new = g.matmul(q, keys[0]), g.matmul(q, keys[1], transpose_b=True)
-        parts = [_scores(g, attention, each) for each in (old, new)]
-        scores = with_mask(g, parts, mask, together if tokens > 1 else 1)
         sink = sinks and g.slice(sinks, 1, chain, chain + 1)
-        weights = _weights(g, scores, sink)
-        of_old = g.slice(weights, 3, 0, old.shape[3])
-        of_new = g.slice(weights, 3, old.shape[3], scores.shape[3])
-        terms = [g.matmul(*each) for each in zip((of_old, of_new), values, strict=True)]
-        result = g.expect(g.add(*terms), g.range_of(attention.result))
+        if not coding and attend_long_windows_in_blocks(g.target, values[0].shape[2]):
+            result = _in_blocks(g, attention, q, keys, values, mask, sink)
+        else:
+            old, new = g.matmul(q, keys[0]), g.matmul(q, keys[1], transpose_b=True)
+            parts = [_scores(g, attention, each) for each in (old, new)]
+            scores = with_mask(g, parts, mask, together if tokens > 1 else 1)
+            weights = _weights(g, scores, sink)
+            of_old = g.slice(weights, 3, 0, old.shape[3])
+            of_new = g.slice(weights, 3, old.shape[3], scores.shape[3])
+            terms = [g.matmul(*each) for each in zip((of_old, of_new), values, strict=True)]
+            result = g.expect(g.add(*terms), g.range_of(attention.result))
         if coding:
             g.expected |= dict.fromkeys((old, new), coding.scores)
             g.expected |= dict.fromkeys(terms, coding.heads[1][head])
             g.expect(scores, coding.masked(attention.cap))
         results += [g.slice(result, 2, i * tokens, (i + 1) * tokens) for i in range(together)]
     return g.reshape(g.concat(results, 3), (1, tokens, heads, width))
+
+
+def _in_blocks(
+    g: Dataflow,
+    attention: Attention,
+    queries: Value,
+    keys: Sequence[Value],
+    values: Sequence[Value],
+    mask: Value,
+    sink: Value | None,
+) -> Value:
+    """One chain over a long window. The new rows and the sink are the last block."""
+    window, tokens = values[0].shape[2], mask.shape[2]
+    repeats = queries.shape[2] // tokens if tokens > 1 else 1
+    spans = [(first, min(first + BLOCK, window)) for first in range(0, window, BLOCK)]
+    products = [g.matmul(queries, g.slice(keys[0], 3, *span)) for span in spans]
+    products.append(g.matmul(queries, keys[1], transpose_b=True))
+    scores = [
+        with_mask(g, [_scores(g, attention, each)], g.slice(mask, 3, *span), repeats)
+        for each, span in zip(products, [*spans, (window, mask.shape[3])], strict=True)
+    ]
+    if sink:
+        scores[-1] = g.concat([scores[-1], sink], 3)
+    return attend_blocks(g, scores, [*(g.slice(values[0], 2, *span) for span in spans), values[1]])
 
 
 def _as_layers(g: Dataflow, attention: Attention, queries: Value, mask: Value) -> Value:

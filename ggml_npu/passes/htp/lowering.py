@@ -44,3 +44,9 @@ def mask_long_rows_in_parts(target: Target, rows: int, length: int) -> bool:
     Those may not fit VTCM, and the time to compile that op grows with the square of their length.
     """
     return target.is_htp and length > (6144 if rows > 1 else 24576)
+
+
+@avoids(releases=("2.47", "2.51"))
+def attend_long_windows_in_blocks(target: Target, window: int) -> bool:
+    """The time to compile one softmax's chain grows faster than the square of its cells."""
+    return target.is_htp and window > 32768

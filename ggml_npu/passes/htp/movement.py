@@ -38,6 +38,26 @@ def gather_long_rows_in_pieces(g: Rewriter, op: Op) -> Value | None:
     return _gather_longer(g, table, places, 0) or g.gather(table, places)
 
 
+@repairs("StridedSlice", releases=("2.47", "2.51"), quantized=True)
+def slice_long_rows_as_runs(g: Rewriter, op: Op) -> Value | None:
+    """To cut columns from an input, eight whole rows are fetched, which may not fit VTCM."""
+    (x,), (*others, (start, stop, step)) = op.inputs, op.params["ranges"].tolist()
+    length, first, rows = x.shape[-1], 0, math.prod(x.shape[:-1])
+    if op.outputs[0].shape[:-1] != x.shape[:-1] or step != 1 or len(others) != 3:
+        return None
+    if not g.target.fills_vtcm(8 * length * x.dtype.itemsize + 4096):
+        return None
+    if (source := g.producers.get(x)) and source.type == "StridedSlice":  # of one head
+        (x,), first = source.inputs, source.params["ranges"].tolist()[1][0] * rows
+        if source.outputs[0].shape != (1, 1, *x.shape[2:]) or x.shape[0] != 1:
+            return None
+    if x in g.producers or x.is_static:
+        return None
+    run = math.gcd(length, start, stop, LONGEST_ROW)
+    runs = g.slice(g.reshape(x, (1, -1, length // run, run)), 1, first, first + rows)
+    return g.slice(runs, 2, start // run, stop // run)
+
+
 @repairs("Transpose", releases=("2.47", "2.51"))
 def transpose_small_blocks_by_gather(g: Rewriter, op: Op) -> Value | None:
     """A transpose within each of very many small blocks takes too long to compile."""

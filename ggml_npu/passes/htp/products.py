@@ -54,14 +54,42 @@ def _columns(g: Rewriter, weight: Value, start: int, stop: int) -> Value:
 @repairs("MatMul", releases=("2.51",), stage="values")
 def sum_over_tall_operands_in_parts(g: Rewriter, op: Op) -> Value | None:
     """A few rows times a matrix that fills VTCM, and is no weight, compiles and then crashes."""
+    return _in_parts(g, op, 2 * op.inputs[1].shape[-1])
+
+
+@repairs("MatMul", releases=("2.51",), stage="values")
+def sum_over_ragged_operands_in_parts(g: Rewriter, op: Op) -> Value | None:
+    """Rows that do not fill tiles are read past their end, which crashes at the end of VTCM.
+
+    They reach it if the matrix and its copy in tiles take all of it.
+    """
+    width = op.inputs[1].shape[-1]
+    return _in_parts(g, op, 4 * (width + -width % 64)) if width % 64 else None
+
+
+def _in_parts(g: Rewriter, op: Op, row_bytes: int) -> Value | None:
+    """If the second operand's rows fill VTCM, a sum of products whose rows take half of it."""
     a, b, *bias = op.inputs
     is_transposed = any(op.params.values())
     if b.is_static or is_transposed or min(len(a.shape), len(b.shape)) < 2:
         return None
     length, width = b.shape[-2:]
-    if length <= width or not g.target.fills_vtcm(2 * length * width):
+    if length <= width or not g.target.fills_vtcm(length * row_bytes):
         return None
-    step = max(64, (g.target.vtcm_mb << 20) // (4 * width) // 64 * 64)
+    step = max(64, (g.target.vtcm_mb << 20) // (2 * row_bytes) // 64 * 64)
     bounds = [(start, min(start + step, length)) for start in range(0, length, step)]
     products = [g.matmul(g.slice(a, -1, *each), g.slice(b, -2, *each)) for each in bounds]
     return reduce(g.add, [*products, *bias])
+
+
+@repairs("MatMul", releases=("2.51",), stage="values")
+def halve_shallow_products(g: Rewriter, op: Op) -> Value | None:
+    """A product over 32 channels is left whole if its result nearly fills VTCM, and cannot fit."""
+    (a, b, *bias), size = op.inputs, op.outputs[0].nbytes
+    if bias or b.is_static or any(op.params.values()) or len(b.shape) < 2 or b.shape[-2] > 32:
+        return None
+    if not g.target.fills_vtcm(2 * size) or g.target.fills_vtcm(size) or b.shape[-1] < 128:
+        return None
+    middle = b.shape[-1] // 128 * 64
+    halves = [g.matmul(a, g.slice(b, -1, *each)) for each in ((0, middle), (middle, b.shape[-1]))]
+    return g.concat(halves, len(halves[0].shape) - 1)
