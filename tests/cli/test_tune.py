@@ -1,9 +1,11 @@
+import contextlib
 import json
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import pytest
 
-from ggml_npu.diagnosis.trial import Result
+from ggml_npu.diagnosis import tune as diagnosis
+from ggml_npu.diagnosis.trial import Baseline, Result
 from ggml_npu.diagnosis.tune import Trial, Tuning
 
 
@@ -44,6 +46,25 @@ def test_on_an_npu_it_measures_each_mode(tune, shared_memory):
     assert all(it["splits"] == 1 for it in modes.values())
     assert 0 < modes["packed"]["kld"] < min(modes["int8"]["kld"], modes["int4"]["kld"]) < 0.04
     assert modes["int4"]["flags"][:3] == ["--weights", "int4", "--ranges"]
+
+
+@pytest.mark.parametrize(("has_experts", "splits"), [(True, 2), (True, 1), (False, 2)])
+def test_experts_that_stay_on_the_cpu_are_also_tried_on_the_npu(monkeypatch, has_experts, splits):
+    """The trials are made up, since experts of that size take the simulator minutes."""
+
+    def child(command, variables, _timeout):
+        if "baseline" in command:
+            return json.dumps(asdict(Baseline("model", 4, has_experts, 0.0)))
+        is_whole = "device" in command and variables.get("GGML_NPU_CPU_OPS") == "none"
+        return json.dumps(
+            asdict(Result(50, 50, 0.0, 0, 1) if is_whole else Result(90, 90, 0, 0, splits))
+        )
+
+    monkeypatch.setattr(diagnosis, "output_of", child)
+    found = diagnosis.tune("model.gguf", 2, 512, 72, "ranges", contextlib.nullcontext)
+    is_tried = has_experts and splits > 1
+    assert len(found.modes) == 4 + is_tried
+    assert found.best(lossless=True).flags == ["--cpu-ops", "none"] * is_tried
 
 
 def test_the_choice_weighs_speed_and_error():

@@ -2,6 +2,7 @@
 
 import ctypes as c
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from support.graphs import counted
 from support.places import ROOT, qnn_folder
 from support.standin import compile_c
 
-from benchmarks.performance import measure, peer, shape
+from benchmarks.performance import alternatives, measure, peer, sections, shape
 from ggml_npu.passes.pipeline import fuse
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.target import Target
@@ -89,3 +90,31 @@ def test_the_benchmark_compares_like_with_like(tmp_path):
     assert (ours["dispatches"], ours["bytes_spilled"]) == (1, 0)
     assert least <= ours["bytes_read"] <= 1.05 * least
     assert theirs["estimated_us"] > ours["floor_us"]
+
+
+def test_the_layout_in_use_is_estimated_no_slower_than_tiles():
+    """If this fails in a new release of QNN, "What else was tried" needs another look."""
+    rows, *tiles = (
+        measure.isolated({}, alternatives.estimate, qnn_folder("htp-newest"), name)["us"]
+        for name in ("rows", "tiles", "tiles_convolved")
+    )
+    assert 0 < rows <= 1.02 * min(tiles)
+
+
+def test_each_untried_option_reaches_the_compiler():
+    def estimate(name):
+        found = measure.isolated({}, alternatives.estimate, qnn_folder("htp-newest"), name)
+        return found.get("us")
+
+    assert estimate("two_cores") < estimate("more_memory") == estimate("rows")
+    assert estimate("token_hmx") < estimate("token")
+    assert estimate("one_op") is None
+
+
+def test_the_benchmark_runs_a_prompt_in_longer_chunks(tmp_path, monkeypatch):
+    small = replace(
+        shape.SHAPES["Qwen3-0.6B"], layers=1, width=128, hidden=128, heads=2, kv_heads=1
+    )
+    monkeypatch.setattr(sections, "write_model", small.write)
+    dispatches = {size: step["dispatches"] for size, step in sections.chunks(tmp_path).items()}
+    assert dispatches == {128: 4, 256: 2, 512: 1}
