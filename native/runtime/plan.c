@@ -130,9 +130,9 @@ static bool fits(const npu_shard *shard, const wire_call *call, const npu_ports 
 
 // QNN takes one mem handle for each address in a context, and each window sees a cache at another size.
 static void follow_window(npu_shard *shard, const npu_program *program) {
-    if (!memcmp(shard->windows, program->bucket.windows, sizeof shard->windows)) return;
+    if (!memcmp(shard->last.windows, program->bucket.windows, sizeof shard->last.windows)) return;
     handles_forget(program->ports.device, shard->context.handle, NULL);
-    memcpy(shard->windows, program->bucket.windows, sizeof shard->windows);
+    shard->last = program->bucket;
 }
 
 static void add_estimate(wire_estimate *sum, const wire_estimate *estimate) {

@@ -12,8 +12,8 @@ typedef struct npu_shard {
     wire_graph *wires;
     wire_end *ends;
     qnn_graph *graphs;
-    qnn_tensor *tensors;           // one for each end
-    uint32_t windows[WIRE_GROUPS]; // of the program that ran last
+    qnn_tensor *tensors; // one for each end
+    wire_bucket last;    // of the program that ran last
 } npu_shard;
 
 // Where nothing is executed, it is loaded without its context.
