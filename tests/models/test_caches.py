@@ -162,6 +162,10 @@ def test_a_masked_cell_has_no_influence(llama_host, target, tiny, kind):
     check_unheard(llama_host, target, loud_model(tiny, kind))
 
 
+def test_nor_on_a_chip_that_keeps_nans(start, tiny):
+    check_unheard(start("htp-newest", soc="SM8850"), "htp", loud_model(tiny, "large keys"))
+
+
 @pytest.mark.parametrize("target", ["cpu"])
 def test_nor_in_a_transposed_cache(llama_host, target, tiny):
     check_unheard(llama_host, target, loud_model(tiny, "infinite values"), flash=False)

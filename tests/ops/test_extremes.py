@@ -1,4 +1,4 @@
-"""Blocks, rows and masked cells at the edges of what fp16 and VTCM hold."""
+"""Blocks and rows at the edges of what fp16 and VTCM hold."""
 
 import os
 from unittest import mock
@@ -104,51 +104,6 @@ def test_the_host_rounds_to_other_types(ggml_host, target):
     values = np.random.default_rng(0).standard_normal((3, 256))
     result = ggml_host(graphs.compare, stored_and_read(values, ["Q4_K"]))
     assert (result.counts["dispatches"], result.error) == (2, 0)
-
-
-@pytest.mark.parametrize("tokens", [1, 5])
-def test_flash_attention_ignores_what_masked_cells_hold(ggml_host, target, tokens):
-    def build(g):
-        keys, values = g.random.standard_normal((2, 2, 40, 32))
-        mask = np.zeros((tokens, 40))
-        for cell, loud in enumerate([6e4, -6e4, np.inf, -np.inf, np.nan, -np.nan]):
-            keys[:, 2 * cell], values[:, 2 * cell + 20] = loud, loud
-            mask[:, [2 * cell, 2 * cell + 20]] = -np.inf
-        # With fp16 values, ggml's CPU would add them up in fp16.
-        operands = g.x(32, tokens, 4), g.array(keys, "F16"), g.array(values), g.array(mask, "F16")
-        return g.flash_attn_ext(*operands, 0.2, 0.0, 0.0)
-
-    result = ggml_host(graphs.compare, build)
-    assert result.counts["dispatches"] == 1
-    assert result.error <= max(TOLERANCE[target], 2e-6)  # ggml's CPU rounds the queries to fp16
-
-
-@pytest.mark.parametrize("tokens", [1, 5])
-def test_so_does_attention_in_three_ops(ggml_host, target, tokens):
-    """ggml's CPU multiplies such values by 0, so it gets quiet cells in their place."""
-
-    def build(g):
-        keys, values = g.random.standard_normal((2, 2, 40, 32)).astype(np.float16)
-        mask = np.zeros((tokens, 40))
-        for cell, loud in enumerate([6e4, -6e4, np.inf, -np.inf, np.nan, -np.nan]):
-            if g.on_qnn:
-                keys[:, 2 * cell], values[:, 2 * cell + 20] = loud, loud
-            mask[:, [2 * cell, 2 * cell + 20]] = -np.inf
-        type = "F16" if g.on_qnn else "F32"
-        scores = g.mul_mat(g.array(keys, type), g.x(32, tokens, 4))
-        weights = g.soft_max_ext(scores, g.array(mask), 0.2, 0.0)
-        return g.mul_mat(g.array(values.swapaxes(1, 2), type), weights)
-
-    graphs.compiles(ggml_host, build, target)
-
-
-def test_softmax_ignores_masked_scores(ggml_host, target):
-    def build(g):
-        scores = g.random.standard_normal((5, 40))
-        scores[:, 36:] = np.triu(np.ones((5, 4))) * [4e4, -6e4, 1e9, -1e9]
-        return g.soft_max_ext(g.array(scores), g.causal(40, 5), 1.0, 0.0)
-
-    graphs.compiles(ggml_host, build, target)
 
 
 def long_packed_rows(g):

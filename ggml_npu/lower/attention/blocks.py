@@ -25,7 +25,8 @@ def attend_blocks(g: Builder, scores: Sequence[Value], values: Sequence[Value]) 
         results.append(g.matmul(g.slice(weights, 3, 0, rows.shape[2]), rows))
     # A block's highest weight is the exponential of its highest score over the sum of them all.
     peak = g.concat(peaks, 3)
-    behind = g.maximum(g.sub(peak, g.reduce("ReduceMax", peak)), _NOTHING)
+    highest = g.reduce("ReduceMax", peak)
+    behind = g.sub(g.maximum(peak, g.add(highest, _NOTHING)), highest)  # so it cannot overflow
     shares = g.softmax(g.sub(behind, g.op("ElementWiseLog", [g.concat(tops, 3)])))
     terms = (g.mul(each, g.slice(shares, 3, i, i + 1)) for i, each in enumerate(results))
     return functools.reduce(g.add, terms)

@@ -11,6 +11,7 @@ import numpy as np
 
 from ggml_npu.ir.graph import Value
 from ggml_npu.passes.htp.idioms import above, where
+from ggml_npu.passes.htp.infinities import bound_scores_as_halves, keep_hidden_scores_in_range
 from ggml_npu.passes.htp.lowering import mask_long_rows_in_parts
 from ggml_npu.qnn.builder import Builder
 
@@ -28,19 +29,27 @@ def widened(g: Builder, mask: Value) -> Value:
     return mask if masked(g) == MASKED else where(g, above(g, mask, MASKED), mask, masked(g))
 
 
-def _within(g: Builder, x: Value, limit: float) -> Value:
+def _within(g: Builder, x: Value, low: float, high: float) -> Value:
     """Finite, even where `x` is not a number."""
-    return g.op("ReluMinMax", [x], min_value=-limit, max_value=limit)
+    return g.op("ReluMinMax", [x], min_value=low, max_value=high)
 
 
-def bounded(g: Builder, scores: Value) -> Value:
-    """So that the highest score, hidden, stays far below the lowest."""
-    return _within(g, scores, masked(g) * -29 / 60)
+def bounded(g: Builder, scores: Value, of_any_keys: bool = False) -> Value:
+    """So that the highest score, hidden, stays far below the lowest.
+
+    In a decoder's step the host keeps keys finite. Elsewhere they may be anything.
+    """
+    high = masked(g) * -29 / 60
+    low = -5500.0 if keep_hidden_scores_in_range(g.target) else -high
+    if of_any_keys and bound_scores_as_halves(g.target):
+        return g.mul(_within(g, g.mul(scores, 0.5), low / 2, high / 2), 2.0)
+    return _within(g, scores, low, high)
 
 
 def finite(g: Builder, values: Value) -> Value:
     """A hidden cell gets a weight of 0, which must not meet an infinity."""
-    return _within(g, values, float(np.finfo(values.dtype).max))
+    largest = float(np.finfo(values.dtype).max)
+    return _within(g, values, -largest, largest)
 
 
 def with_mask(g: Builder, parts: Sequence[Value], mask: Value, repeats: int = 1) -> Value:

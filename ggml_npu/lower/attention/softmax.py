@@ -45,7 +45,8 @@ def _softmax(g: Dataflow, scores: Value, sinks: Tensor | None) -> Value:
 def soft_max(g: Dataflow, node: Node, scale: float, max_bias: float) -> Value:
     scores = g.mul(g.read(node.src(0)), scale)
     if mask := node.sources[1]:
-        scores = with_mask(g, [bounded(g, scores)], _mask(g, mask, scores, max_bias))
+        scores = bounded(g, scores, of_any_keys=True)
+        scores = with_mask(g, [scores], _mask(g, mask, scores, max_bias))
     else:
         scores = g.maximum(scores, masked(g))
     return _softmax(g, scores, node.sources[2])
@@ -64,7 +65,7 @@ def flash_attention(g: Dataflow, node: Node, scale: float, max_bias: float, cap:
     q = g.mul(q, scale / cap if cap else scale)
     scores = g.matmul(grouped(g, q, k.shape[:2]), k, transpose_b=True)
     if node.sources[3]:
-        scores, v = bounded(g, scores), finite(g, v)
+        scores, v = bounded(g, scores, of_any_keys=True), finite(g, v)
     scores = ungrouped(g, scores, (*q.shape[:3], k.shape[2]))
     if cap:
         scores = g.mul(g.op("Tanh", [scores]), cap)

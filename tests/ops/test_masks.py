@@ -1,0 +1,87 @@
+"""A masked cell has no influence in a graph of static shapes, whatever it holds."""
+
+import os
+from functools import partial
+
+import numpy as np
+import pytest
+from support import graphs
+from support.extensions import switch_off
+from support.numbers import TOLERANCE
+
+LOUD = [6e4, -6e4, np.inf, -np.inf, np.nan, -np.nan]
+
+
+def flash_attention(g, tokens=5):
+    keys, values = g.random.standard_normal((2, 2, 40, 32))
+    mask = np.zeros((tokens, 40))
+    for cell, loud in enumerate(LOUD):
+        keys[:, 2 * cell], values[:, 2 * cell + 20] = loud, loud
+        mask[:, [2 * cell, 2 * cell + 20]] = -np.inf
+    # With fp16 values, ggml's CPU would add them up in fp16.
+    operands = g.x(32, tokens, 4), g.array(keys, "F16"), g.array(values), g.array(mask, "F16")
+    return g.flash_attn_ext(*operands, 0.2, 0.0, 0.0)
+
+
+def three_ops(g, tokens=5):
+    """ggml's CPU multiplies such values by 0, so it gets quiet cells in their place."""
+    keys, values = g.random.standard_normal((2, 2, 40, 32)).astype(np.float16)
+    mask = np.zeros((tokens, 40))
+    for cell, loud in enumerate(LOUD):
+        if g.on_qnn:
+            keys[:, 2 * cell], values[:, 2 * cell + 20] = loud, loud
+        mask[:, [2 * cell, 2 * cell + 20]] = -np.inf
+    type = "F16" if g.on_qnn else "F32"
+    scores = g.mul_mat(g.array(keys, type), g.x(32, tokens, 4))
+    weights = g.soft_max_ext(scores, g.array(mask), 0.2, 0.0)
+    return g.mul_mat(g.array(values.swapaxes(1, 2), type), weights)
+
+
+def softmax(g):
+    scores = g.random.standard_normal((5, 40))
+    scores[:, 36:] = np.triu(np.ones((5, 4))) * [4e4, -6e4, 1e9, -1e9]
+    return g.soft_max_ext(g.array(scores), g.causal(40, 5), 1.0, 0.0)
+
+
+def order(g):
+    return g.argsort(g.array([1, -np.inf, 3, np.inf, 2]), 1)
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_flash_attention_ignores_what_masked_cells_hold(ggml_host, target, tokens):
+    result = ggml_host(graphs.compare, partial(flash_attention, tokens=tokens))
+    assert result.counts["dispatches"] == 1
+    assert result.error <= max(TOLERANCE[target], 2e-6)  # ggml's CPU rounds the queries to fp16
+
+
+@pytest.mark.parametrize("tokens", [1, 5])
+def test_so_does_attention_in_three_ops(ggml_host, target, tokens):
+    graphs.compiles(ggml_host, partial(three_ops, tokens=tokens), target)
+
+
+def test_softmax_ignores_masked_scores(ggml_host, target):
+    graphs.compiles(ggml_host, softmax, target)
+
+
+@pytest.mark.parametrize("target", ["htp", "htp-newest"])
+@pytest.mark.parametrize(
+    ("repair", "builds"),
+    [
+        ("bound_infinities_as_halves", [three_ops, order]),
+        ("bound_scores_as_halves", [flash_attention]),
+        ("keep_hidden_scores_in_range", [flash_attention, three_ops]),
+    ],
+)
+def test_on_a_chip_that_keeps_nans(start, tmp_path, target, repair, builds):
+    def errors(site=None):
+        if site:
+            os.environ["PYTHONPATH"] += f":{site}"
+        results = [graphs.compare(build) for build in builds]
+        assert {result.counts["dispatches"] for result in results} == {1}
+        return np.array([result.error for result in results])
+
+    assert (start(target, soc="SM8850")(errors) <= TOLERANCE["htp"]).all()
+
+    switch_off(tmp_path / "site", repair)
+    host = start(target, soc="SM8850", cache=tmp_path / "other")
+    assert not (host(errors, tmp_path / "site") <= TOLERANCE["htp"]).any()
