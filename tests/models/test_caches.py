@@ -74,16 +74,17 @@ def late_step(start, quick_simulator, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "head", "cells", "vtcm_mb", "symptom"),
+    ("name", "head", "cells", "tokens", "vtcm_mb", "symptom"),
     [
-        ("sum_over_ragged_operands_in_parts", 96, 4096, 2, "host died"),
-        ("halve_shallow_products", 32, 3072, 1, "error 1002"),
+        ("sum_over_tall_operands_in_parts", 96, 4096, 128, 2, "host died"),
+        ("sum_over_tall_operands_in_parts", 64, 8192, 1, 2, "host died"),
+        ("halve_shallow_products", 32, 3072, 128, 1, "error 1002"),
     ],
 )
-def test_a_window_at_the_edge_of_vtcm(late_step, tiny, name, head, cells, vtcm_mb, symptom):
+def test_a_window_at_the_edge_of_vtcm(late_step, tiny, name, head, cells, tokens, vtcm_mb, symptom):
     shape = SMALL | {"architecture": "qwen3", "kv_heads": 2, "head_size": head, "types": ("Q8_0",)}
     paths = tiny(**shape, gains=(("blk.0.attn_q_norm", 3), ("blk.0.attn_output", 10)))
-    step = partial(late_step, "htp-newest", paths, cells, 128, soc="SM8850", vtcm_mb=vtcm_mb)
+    step = partial(late_step, "htp-newest", paths, cells, tokens, soc="SM8850", vtcm_mb=vtcm_mb)
     step()
     with pytest.raises(Exception, match=symptom):
         step(without=name)

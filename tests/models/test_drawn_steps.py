@@ -14,8 +14,8 @@ from support import llama
 from support.numbers import kl_divergence
 
 FIRST, COUNT = int(os.environ.get("DRAWN_SEED", 0)), int(os.environ.get("DRAWN_CASES", 0))
-# 251 has a float32 mask on a chip that keeps NaNs, and 280 has shards.
-SEEDS = range(FIRST, FIRST + COUNT) if COUNT else [1, 3, 251, 280]
+# 251 has a float32 mask on a chip that keeps NaNs, 280 shards, and 428 values at VTCM's end.
+SEEDS = range(FIRST, FIRST + COUNT) if COUNT else [1, 3, 251, 280, 428]
 
 CHIPS = ["SM8550", "SM8650", "SC8380XP", "SM8750", "SA8797", "SM8850"]
 CONTEXTS = [256, 512, 768, 1024, 1280, 2048, 3072, 4096, 4096, 6144, 8192, 12288, 16384]

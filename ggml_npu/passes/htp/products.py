@@ -1,6 +1,7 @@
 """Products that HTP cannot compile or run as they are."""
 
 from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 
@@ -53,32 +54,20 @@ def _columns(g: Rewriter, weight: Value, start: int, stop: int) -> Value:
 
 @repairs("MatMul", releases=("2.51",), stage="values")
 def sum_over_tall_operands_in_parts(g: Rewriter, op: Op) -> Value | None:
-    """A few rows times a matrix that fills VTCM, and is no weight, compiles and then crashes."""
-    return _in_parts(g, op, 2 * op.inputs[1].shape[-1])
+    """A matrix that is no weight is read past its end, which crashes at the end of VTCM.
 
-
-@repairs("MatMul", releases=("2.51",), stage="values")
-def sum_over_ragged_operands_in_parts(g: Rewriter, op: Op) -> Value | None:
-    """Rows that do not fill tiles are read past their end, which crashes at the end of VTCM.
-
-    They reach it if the matrix and its copy in tiles take all of it.
+    Large ones often end there, as their sizes and VTCM's are powers of two. Thirds rarely do.
     """
-    width = op.inputs[1].shape[-1]
-    return _in_parts(g, op, 4 * (width + -width % 64)) if width % 64 else None
-
-
-def _in_parts(g: Rewriter, op: Op, row_bytes: int) -> Value | None:
-    """If the second operand's rows fill VTCM, a sum of products whose rows take half of it."""
     a, b, *bias = op.inputs
-    is_transposed = any(op.params.values())
-    if b.is_static or is_transposed or min(len(a.shape), len(b.shape)) < 2:
+    if b.is_static or any(op.params.values()) or min(len(a.shape), len(b.shape)) < 2:
         return None
     length, width = b.shape[-2:]
-    if length <= width or not g.target.fills_vtcm(length * row_bytes):
+    size = 2 * length * (width + -width % 64)
+    if length <= width or not g.target.fills_vtcm(4 * size):
         return None
-    step = max(64, (g.target.vtcm_mb << 20) // (2 * row_bytes) // 64 * 64)
-    bounds = [(start, min(start + step, length)) for start in range(0, length, step)]
-    products = [g.matmul(g.slice(a, -1, *each), g.slice(b, -2, *each)) for each in bounds]
+    count = 3 * -(-size // (g.target.vtcm_mb << 20))
+    cuts = sorted({length * i // count // 64 * 64 for i in range(count)} | {length})
+    products = [g.matmul(g.slice(a, -1, *each), g.slice(b, -2, *each)) for each in pairwise(cuts)]
     return reduce(g.add, [*products, *bias])
 
 
