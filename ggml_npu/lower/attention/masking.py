@@ -40,9 +40,9 @@ def bounded(g: Builder, scores: Value, of_any_keys: bool = False) -> Value:
     In a decoder's step the host keeps keys finite. Elsewhere they may be anything.
     """
     high = masked(g) * -29 / 60
-    low = -5500.0 if keep_hidden_scores_in_range(g.target) else -high
-    if of_any_keys and bound_scores_as_halves(g.target):
-        return g.mul(_within(g, g.mul(scores, 0.5), low / 2, high / 2), 2.0)
+    low = keep_hidden_scores_in_range(g.target) or -high
+    if of_any_keys and (within := bound_scores_as_halves(g, scores, low, high)):
+        return within
     return _within(g, scores, low, high)
 
 
