@@ -91,15 +91,18 @@ def test_a_window_at_the_edge_of_vtcm(late_step, tiny, name, head, cells, tokens
 
 
 @pytest.mark.parametrize(
-    ("without", "softmaxes"), [(None, 11), ("attend_long_windows_in_blocks", 1)]
+    ("soc", "without", "count"),
+    [("SM8750", None, 11), ("SM8850", None, 11), ("SM8750", "attend_long_windows_in_blocks", 1)],
 )
-def test_a_very_long_window_is_attended_in_blocks(late_step, tiny, tmp_path, without, softmaxes):
+def test_a_very_long_window_is_attended_in_blocks(late_step, tiny, tmp_path, soc, without, count):
     """Eight whole blocks, a short one, the new rows with the sink, and the shares of those ten."""
     shape = SMALL | {"architecture": "mimo2", "window": 33_024, "sinks": True, "head_size": 32}
     gains = ("blk.0.attn_q", 4), ("blk.0.attn_output", 10), ("blk.0.attn_sinks", 10)
-    late_step("htp", tiny(**shape, gains=gains), 33_024, 3, without, dump=tmp_path / "dump")
+    late_step(
+        "htp", tiny(**shape, gains=gains), 33_024, 3, without, soc=soc, dump=tmp_path / "dump"
+    )
     texts = [path.read_text() for path in (tmp_path / "dump").glob("*-lowered.txt")]
-    assert min(text.count("= Softmax") for text in texts) == softmaxes  # for one chain
+    assert min(text.count("= Softmax") for text in texts) == count  # for one chain
 
 
 def test_the_longest_context_with_the_least_vtcm(late_step, tiny):
