@@ -60,12 +60,16 @@ def check_graphs(
     on_device: Session, on_cpu: Session, words: Sequence[int], phase: Phase
 ) -> tuple[list[Graph], Step | None]:
     """Also returns the step on the first wrong graph. `words` are the tokens of some text."""
-    graphs, first_bad, start = [], None, 1
+    graphs, first_bad, start = [], None, 0
     flash = on_device.flash  # "auto" shapes the cache as "on" does, whatever it then chooses
-    with _Side.of(on_device, flash) as device, _Side.of(on_cpu, flash) as cpu:
-        walk = _Walk(device, cpu, words)
+    with (
+        _Side.of(on_device, flash) as device,
+        _Side.of(on_cpu, flash) as cpu,
+        on_cpu.start(flash=flash) as filler,
+    ):
+        walk = _Walk(device, cpu, filler, words)
         while start < (cells := device.context.cells):
-            with phase(f"checking the graphs that follow cell {start:,} of {cells:,}"):
+            with phase(f"checking the graphs from cell {start + 1:,} of {cells:,}"):
                 checked, start = walk.check_window(start)
             graphs += [graph for graph, _ in checked]
             first_bad = first_bad or next((step for g, step in checked if not g.passed), None)
@@ -133,17 +137,19 @@ class _Side:
 class _Walk:
     """Goes up through the context. Its tokens are drawn from a text's: were the text repeated, a
     model would be so sure of each token that no fault could move it.
+
+    `filler` is never restored. After a restore, llama.cpp puts new tokens in the cells that have
+    slid out of sight, so a sliding cache would not grow as it does in a chat.
     """
 
-    def __init__(self, device: _Side, cpu: _Side, words: Sequence[int]) -> None:
-        self._device, self._cpu, self._words = device, cpu, words
+    def __init__(self, device: _Side, cpu: _Side, filler: Context, words: Sequence[int]) -> None:
+        self._device, self._cpu, self._filler, self._words = device, cpu, filler, words
         self._random = np.random.default_rng(0)
-        self._filled: State | None = None
 
     def check_window(self, start: int) -> tuple[list[tuple[Graph, Step]], int]:
         """Of the window that follows `start` cells. Also returns where that ends."""
         context = self._device.context
-        bucket = self._device.run(Step(self._fill(start), self._draw(1), False)).bucket
+        bucket = self._device.run(Step(self._fill(start + 1), self._draw(1), False)).bucket
         window = max(bucket[2], default=0) if bucket else 0
         end = window if start < window < context.cells else context.cells
         # Half way, the cells that this window adds are partly seen and partly masked.
@@ -181,15 +187,12 @@ class _Walk:
         )
 
     def _fill(self, position: int) -> State:
-        context = self._cpu.context
-        if self._filled:
-            context.restore(self._filled)
-        else:
+        context = self._filler
+        if not context.position:
             context.decode(self._words[:1], all_outputs=False)  # it may mark the start of a text
         while (missing := position - context.position) > 0:
             context.decode(self._draw(min(missing, context.batch)), all_outputs=False)
-        self._filled = context.save()
-        return self._filled
+        return context.save()
 
     def _draw(self, count: int) -> list[int]:
         return [int(word) for word in self._random.choice(self._words[1:], count)]

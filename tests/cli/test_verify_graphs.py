@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from support.extensions import WRONG, install
 from support.faults import PADDED, WRONG_ROWS
 
@@ -58,3 +59,13 @@ def test_a_model_of_static_shapes_is_sampled_deep_in_its_context(cli, saved_mode
     graphs = json.loads(result.stdout)["graphs"]
     assert result.returncode == 0 and list(map(name, graphs)) == [(1, False), (20, False)]
     assert all(graph["position"] > 400 for graph in graphs)
+
+
+@pytest.mark.parametrize(("layers", "caches"), [(1, 1), (2, 2)])
+def test_a_sliding_cache_grows_as_in_a_chat(cli, tiny, layers, caches):
+    """After a restore, llama.cpp puts new tokens in cells that have slid out of sight."""
+    path = tiny(architecture="mimo2", layers=layers, window=16)[0]
+    result = cli("verify", path, "--tokens", 6, "--context", 2048, "--json")
+    windows = [graph["windows"] for graph in json.loads(result.stdout)["graphs"]]
+    assert result.returncode == 0
+    assert windows == [[w] * caches for w in (512, 1024, 2048) for _ in CHUNKS]
