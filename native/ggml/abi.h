@@ -86,12 +86,16 @@ typedef struct {
     bool (*copy)(ggml_buffer *, const ggml_tensor *from, ggml_tensor *to);
     void (*clear)(ggml_buffer *, uint8_t value);
     void *reset;
-} ggml_buffer_table_2;
+} ggml_buffer_table;
 
 typedef struct {
-    ggml_buffer_table_2 common;
+    ggml_buffer_table common;
     void *set_many, *get_many, *copy_many;
-} ggml_buffer_table_3;
+} ggml_long_buffer_table;
+enum {
+    GGML_SHORT_TABLE = sizeof(ggml_buffer_table) / sizeof(void *),
+    GGML_LONG_TABLE = sizeof(ggml_long_buffer_table) / sizeof(void *),
+};
 
 // What follows the table in a buffer.
 typedef struct {

@@ -252,7 +252,7 @@ static void clear(ggml_buffer *buffer, uint8_t value) {
     else memset(place, value, state->size);
 }
 
-static const ggml_buffer_table_2 TABLE = {
+static const ggml_buffer_table TABLE = {
     .free = free_buffer,
     .base = base,
     .memset = memset_tensor,
@@ -280,8 +280,8 @@ static ggml_buffer *new_buffer(npu_buffers *buffers, void *adopted, size_t size)
     runtime_leave(runtime);
     if (!state || !data) return free(state), NULL;
     ggml_buffer_type *type = (ggml_buffer_type *)buffers;
-    if (host.api_version == 2) return host.buffer_init.api_2(type, TABLE, state, size);
-    return host.buffer_init.api_3(type, (ggml_buffer_table_3){.common = TABLE}, state, size);
+    if (host.buffer_slots == GGML_SHORT_TABLE) return host.buffer_init.short_table(type, TABLE, state, size);
+    return host.buffer_init.long_table(type, (ggml_long_buffer_table){.common = TABLE}, state, size);
 }
 
 static ggml_buffer *alloc_buffer(ggml_buffer_type *type, size_t size) { return new_buffer((npu_buffers *)type, NULL, size); }

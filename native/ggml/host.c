@@ -24,12 +24,35 @@ static npu_status find_functions(void *library, ggml_host *found) {
         {"ggml_backend_reg_get", &found->registry_get},
         {"ggml_backend_buffer_init", &found->buffer_init},
         {"ggml_backend_buffer_is_host", &found->buffer_is_host},
+        {"ggml_backend_cpu_buffer_from_ptr", &found->cpu_buffer_from_ptr},
+        {"ggml_backend_buffer_get_type", &found->buffer_type_of},
+        {"ggml_backend_buffer_free", &found->buffer_free},
     };
     for (size_t i = 0; i < NPU_COUNT(wanted); i++)
         if (!os_library_function(library, wanted[i].name, wanted[i].function))
             return npu_fail("this program does not export %s. " SUPPORTED ".", wanted[i].name);
     os_library_function(library, "ggml_backend_init_by_type", &found->backend_of_type); // only cpu.c needs it
     return NPU_OK;
+}
+
+// A buffer's type lies just after its table, so one of the CPU's shows how long that is.
+static npu_status measure_buffer_table(ggml_host *found) {
+    static _Alignas(64) char memory[64];
+    ggml_buffer *buffer = found->cpu_buffer_from_ptr(memory, sizeof memory);
+    if (!buffer) return npu_fail("this program's ggml cannot make a buffer.");
+    void *const *slots = (void *const *)buffer;
+    size_t count = 0;
+    while (count <= GGML_LONG_TABLE && slots[count] != found->buffer_type_of(buffer)) count++;
+    bool is_known = count == GGML_SHORT_TABLE || count == GGML_LONG_TABLE;
+    if (is_known) {
+        const ggml_buffer_fields *fields = (const ggml_buffer_fields *)(slots + count);
+        is_known = fields->context == memory && fields->size == sizeof memory;
+    }
+    found->buffer_free(buffer);
+    found->buffer_slots = count;
+    if (is_known) return NPU_OK;
+    return npu_fail("this program's ggml %s has a buffer layout that ggml-npu does not know. Update ggml-npu.",
+                    found->version());
 }
 
 npu_status host_attach(const void *caller) {
@@ -54,6 +77,7 @@ npu_status host_attach(const void *caller) {
     if (found.tensor_overhead() != GGML_TENSOR_OVERHEAD)
         return npu_fail("this program's ggml %s has a tensor layout of its own. Build it with "
                         "ggml's default limits.", version);
+    NPU_TRY(measure_buffer_table(&found));
     for (size_t i = 0; i < found.registry_count() && !found.cpu_traits; i++) {
         const void *code;
         memcpy(&code, &found.registry_get(i)->name, sizeof code);
@@ -69,8 +93,7 @@ host_encoder host_encoder_of(int type) {
 }
 
 const ggml_buffer_fields *host_buffer_fields(const ggml_buffer *buffer) {
-    size_t table = host.api_version == 2 ? sizeof(ggml_buffer_table_2) : sizeof(ggml_buffer_table_3);
-    return (const ggml_buffer_fields *)((const char *)buffer + table);
+    return (const ggml_buffer_fields *)((void *const *)buffer + host.buffer_slots);
 }
 
 // Op numbers differ between hosts, so views are known by name.

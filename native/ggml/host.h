@@ -8,6 +8,7 @@ typedef void (*host_encoder)(const float *from, void *to, int64_t count);
 
 typedef struct {
     int api_version;
+    size_t buffer_slots; // in a buffer's table, which grew with no new API version
     const char *(*version)(void);
     const char *(*op_name)(const ggml_tensor *); // "SILU" and "SWIGLU", not "UNARY" and "GLU"
     const char *(*op_family)(int op);
@@ -19,9 +20,12 @@ typedef struct {
     size_t (*registry_count)(void);
     ggml_registry *(*registry_get)(size_t index);
     union {
-        ggml_buffer *(*api_2)(ggml_buffer_type *, ggml_buffer_table_2, void *context, size_t size);
-        ggml_buffer *(*api_3)(ggml_buffer_type *, ggml_buffer_table_3, void *context, size_t size);
+        ggml_buffer *(*short_table)(ggml_buffer_type *, ggml_buffer_table, void *context, size_t size);
+        ggml_buffer *(*long_table)(ggml_buffer_type *, ggml_long_buffer_table, void *context, size_t size);
     } buffer_init;
+    ggml_buffer *(*cpu_buffer_from_ptr)(void *data, size_t size);
+    ggml_buffer_type *(*buffer_type_of)(ggml_buffer *);
+    void (*buffer_free)(ggml_buffer *);
     bool (*buffer_is_host)(ggml_buffer *);
     ggml_backend *(*backend_of_type)(int type, const char *params);
 } ggml_host;

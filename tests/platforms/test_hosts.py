@@ -81,6 +81,10 @@ def test_registers_and_computes(start, name, target):
     ("changes", "words"),
     [
         ({}, None),
+        ({"API": 3}, None),
+        ({"API": 3, "SLOTS": 14}, None),
+        ({"API": 3, "SLOTS": 9}, "buffer layout"),
+        ({"API": 3, "SLOTS": 20}, "buffer layout"),
         ({"VERSION": '"0.9.11"'}, "has ggml 0.9.11"),
         ({"VERSION": '"unknown"'}, "has ggml unknown"),
         ({"API": 1}, "backend API 1"),
@@ -91,8 +95,8 @@ def test_registers_and_computes(start, name, target):
     ],
 )
 def test_other_hosts_get_a_clear_refusal(tmp_path, changes, words):
-    defines = {"VERSION": '"0.12.0"', "API": 2, "OVERHEAD": 368, "BACKENDS": 1} | changes
-    flags = [f"-D{name}={value}" for name, value in defines.items()]
+    defines = {"VERSION": '"0.12.0"', "API": 2, "OVERHEAD": 368, "BACKENDS": 1, "SLOTS": 11}
+    flags = [f"-D{name}={value}" for name, value in (defines | changes).items()]
     program = compile_c(
         ROOT / "tests/standin/host.c", tmp_path / "host", *flags, "-rdynamic", "-ldl"
     )

@@ -14,6 +14,20 @@ void ggml_get_type_traits(void) {}
 void ggml_nbytes(void) {}
 void ggml_backend_buffer_init(void) {}
 void ggml_backend_buffer_is_host(void) {}
+void ggml_backend_buffer_free(void) {}
+
+static struct {
+    void *table[SLOTS], *type, *context;
+    size_t size;
+} buffer = {.type = &buffer};
+
+void *ggml_backend_buffer_get_type(void) { return buffer.type; }
+
+void *ggml_backend_cpu_buffer_from_ptr(void *data, size_t size) {
+    buffer.context = data;
+    buffer.size = size;
+    return &buffer;
+}
 
 // Exits with 0 if the plugin registers, and with 3 if it declines.
 int main(int count, char **arguments) {
