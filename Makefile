@@ -76,6 +76,7 @@ lint: .venv/plugin
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(wildcard native/*/*.[ch] tests/*/*.[ch] benchmarks/*/*.[ch])
 
 setup: .venv/plugin .venv/llama .venv/ggml .venv/qnn-newest
 

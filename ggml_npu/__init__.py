@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from ggml_npu.errors import NpuError, Unsupported
-from ggml_npu.hosts.bindings import register
+from ggml_npu.host.bindings import register
 from ggml_npu.runtime import plugin_path, stats
 
 if TYPE_CHECKING:

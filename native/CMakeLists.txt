@@ -10,10 +10,8 @@ if(MSVC)
 endif()
 
 set(package "${CMAKE_CURRENT_SOURCE_DIR}/../ggml_npu")
-foreach(part ir wire qnn passes frontend shapes lower compiler)
-    file(GLOB_RECURSE found CONFIGURE_DEPENDS "${package}/${part}/*.py")
-    list(APPEND compiler ${found})
-endforeach()
+# Every source of the package is in the cache key, so that a new folder cannot be left out.
+file(GLOB_RECURSE compiler CONFIGURE_DEPENDS "${package}/*.py")
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${compiler})
 foreach(source IN LISTS compiler)
     file(SHA256 "${source}" digest)

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.conformance.programs import Host
-from ggml_npu.hosts import program
+from ggml_npu.host import program
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SIMULATOR = "quick_simulator.c"

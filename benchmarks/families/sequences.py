@@ -12,8 +12,9 @@ from typing import Any
 
 from benchmarks.performance.real_size import QWEN_4B
 from ggml_npu import runtime
-from ggml_npu.hosts import estimate, llama
+from ggml_npu.host import llama
 from ggml_npu.qnn import chips
+from ggml_npu.tools import estimate
 
 SEQUENCES, CONTEXT = 4, 1024
 

@@ -13,7 +13,7 @@ from PIL import Image, ImageDraw
 
 from benchmarks import minilm, smollm2, smolvlm, whisper
 from benchmarks.families.running import Process, llama_cpp
-from ggml_npu.diagnosis.verify import TEXT
+from ggml_npu.tools.verify.compare import TEXT
 
 _SPEECH = (
     "The ferry left at dawn with forty sheep and a piano on board.",

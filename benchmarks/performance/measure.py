@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 import ggml_npu
 from benchmarks.performance.real_size import memory_of
 from ggml_npu import runtime
-from ggml_npu.hosts.calibrate import calibrate
-from ggml_npu.hosts.estimate import estimate_step
-from ggml_npu.hosts.llama import Chat, bindings
+from ggml_npu.host.llama import Chat, bindings
+from ggml_npu.tools.calibrate import calibrate
+from ggml_npu.tools.estimate import estimate_step
 
 Point = tuple[int, int]  # tokens, context
 THREADS = 2

@@ -9,7 +9,7 @@ from ggml_npu import runtime
 from ggml_npu.cli.shared.models import ModelName
 from ggml_npu.cli.shared.options import json_flag, print_json, settings
 from ggml_npu.errors import NpuError
-from ggml_npu.hosts.weights import weight_finder
+from ggml_npu.host.weights import weight_finder
 
 
 @click.group()

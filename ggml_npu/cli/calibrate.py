@@ -27,7 +27,7 @@ def calibrate(model: Path, output: Path, text: Path | None, tokens: int, as_json
     ggml's CPU runs the model. The file suits these weights on any chip, at any context size.
     """
     from ggml_npu.cli.shared.progress import compile_progress  # slow to import
-    from ggml_npu.hosts import calibrate as calibration
+    from ggml_npu.tools import calibrate as calibration
 
     if text and output.exists() and text.exists() and output.samefile(text):
         raise click.UsageError(f"{output} is the text, which this would overwrite.")

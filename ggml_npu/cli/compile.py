@@ -7,7 +7,7 @@ from rich.filesize import decimal
 from ggml_npu import runtime
 from ggml_npu.cli.shared.models import ModelName, mmproj_option
 from ggml_npu.cli.shared.options import json_flag, print_json, settings
-from ggml_npu.hosts.llama import check_gguf
+from ggml_npu.host.llama import check_gguf
 
 _PATH = click.Path(path_type=Path)
 
@@ -52,7 +52,7 @@ def compile_(
     For embeddings name its llama-embedding, and with --mmproj its llama-mtmd-cli.
     """
     from ggml_npu.cli.shared.progress import compile_progress  # slow to import
-    from ggml_npu.hosts import bundle
+    from ggml_npu.tools import bundle
 
     if requests and program:
         raise click.UsageError("--add needs no program.")

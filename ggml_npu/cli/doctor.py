@@ -7,8 +7,8 @@ import click
 from ggml_npu import runtime
 from ggml_npu.cli.shared.options import json_flag, print_json, settings
 from ggml_npu.errors import NpuError
-from ggml_npu.hosts import checks
 from ggml_npu.qnn import chips
+from ggml_npu.tools import doctor as checks
 
 _WIDTH = 1024
 _PROMPT = 128

@@ -8,12 +8,12 @@ import click
 from ggml_npu import runtime
 from ggml_npu.cli.shared import models
 from ggml_npu.cli.shared.options import json_flag, settings
-from ggml_npu.pages.document import Document, Section, counted, size
 from ggml_npu.qnn import chips
+from ggml_npu.tools.pages.document import Document, Section, counted, size
 
 if TYPE_CHECKING:
-    from ggml_npu.hosts.llama import Offload
-    from ggml_npu.pages.plots import Plot
+    from ggml_npu.host.llama import Offload
+    from ggml_npu.tools.pages.plots import Plot
 
 
 def _find_chip(_context: object, _option: object, name: str) -> chips.Chip:
@@ -54,9 +54,9 @@ def estimate(
     Qualcomm's compiler costs the graphs that llama.cpp builds. Nothing is executed.
     """
     from ggml_npu.cli.shared.progress import compile_progress  # slow to import
-    from ggml_npu.hosts.estimate import compile_for, estimate_step
-    from ggml_npu.hosts.llama import Chat
-    from ggml_npu.hosts.session import BATCH
+    from ggml_npu.host.llama import Chat
+    from ggml_npu.host.session import BATCH
+    from ggml_npu.tools.estimate import compile_for, estimate_step
 
     if tokens > context:
         raise click.UsageError("--context counts the step's own tokens, so it cannot be smaller.")
@@ -85,8 +85,8 @@ def estimate(
         )
 
     def plots() -> list["Plot"]:
-        from ggml_npu.diagnosis.explain import explain
-        from ggml_npu.pages.plots import placement, time
+        from ggml_npu.tools.explain import explain
+        from ggml_npu.tools.pages.plots import placement, time
 
         with compile_progress(is_polled=True) as display:
             found = explain(model, offload, min(tokens, BATCH), room, "on", display.poll)

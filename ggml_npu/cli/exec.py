@@ -2,7 +2,7 @@ import click
 
 from ggml_npu import runtime
 from ggml_npu.cli.shared.options import settings
-from ggml_npu.hosts import program
+from ggml_npu.host import program
 
 
 @click.command("exec", context_settings={"allow_interspersed_args": False})

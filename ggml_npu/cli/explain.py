@@ -8,12 +8,12 @@ import click
 
 from ggml_npu.cli.shared import models
 from ggml_npu.cli.shared.options import json_flag, settings
-from ggml_npu.pages.document import Document, Section, counted, size
+from ggml_npu.tools.pages.document import Document, Section, counted, size
 
 if TYPE_CHECKING:
-    from ggml_npu.diagnosis.explain import Encoder, Explanation, Placement
-    from ggml_npu.hosts.llama import Offload
-    from ggml_npu.pages.plots import Plot
+    from ggml_npu.host.llama import Offload
+    from ggml_npu.tools.explain import Encoder, Explanation, Placement
+    from ggml_npu.tools.pages.plots import Plot
 
 _SPLITS_SHOWN = 8
 _EXPERTS = {
@@ -50,7 +50,7 @@ def explain(
     Nothing is compiled or executed, so it needs no NPU. The device is htp unless you name another.
     """
     from ggml_npu.cli.shared.progress import compile_progress  # slow to import
-    from ggml_npu.diagnosis import explain as diagnosis
+    from ggml_npu.tools import explain as diagnosis
 
     if tokens > context:
         raise click.UsageError("--context counts the step's own tokens, so it cannot be smaller.")
@@ -60,7 +60,7 @@ def explain(
         found = diagnosis.explain(model, offload, tokens, context, flash, display.poll, mmproj)
 
     def plots() -> list["Plot"]:
-        from ggml_npu.pages.plots import placement
+        from ggml_npu.tools.pages.plots import placement
 
         return [placement(found.survey, found.device.name)]
 

@@ -19,8 +19,8 @@ from ggml_npu.cli.shared.options import json_flag, print_json, settings
 from ggml_npu.errors import NpuError
 
 if TYPE_CHECKING:
-    from ggml_npu.hosts.conversation import Conversation
-    from ggml_npu.hosts.llama import Offload
+    from ggml_npu.host.conversation import Conversation
+    from ggml_npu.host.llama import Offload
 
 _TOKENS, _CHAT_TOKENS = 128, 512
 
@@ -83,8 +83,8 @@ def run(
     MODEL is a file, or a name on Hugging Face such as owner/repo:Q4_0.
     """
     from ggml_npu.cli.shared.progress import compile_progress  # slow to import
-    from ggml_npu.hosts.conversation import Conversation
-    from ggml_npu.hosts.llama import Chat
+    from ggml_npu.host.conversation import Conversation
+    from ggml_npu.host.llama import Chat
 
     with contextlib.ExitStack() as stack:
         with compile_progress():

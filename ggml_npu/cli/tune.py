@@ -10,11 +10,11 @@ from ggml_npu import runtime
 from ggml_npu.cli.shared import models
 from ggml_npu.cli.shared.options import json_flag, settings
 from ggml_npu.errors import NpuError
-from ggml_npu.pages.document import Document, Section, counted
 from ggml_npu.qnn import chips
+from ggml_npu.tools.pages.document import Document, Section, counted
 
 if TYPE_CHECKING:
-    from ggml_npu.diagnosis.tune import Trial, Tuning
+    from ggml_npu.tools.tune import Trial, Tuning
 
 
 @click.command()
@@ -32,8 +32,8 @@ def tune(model: Path, layers: int, context: int, as_json: bool) -> None:
     """
     from ggml_npu.cli.shared.progress import compile_progress  # slow to import
     from ggml_npu.cli.shared.ranges import prepare_ranges
-    from ggml_npu.diagnosis import tune as diagnosis
-    from ggml_npu.hosts.llama import check_gguf
+    from ggml_npu.host.llama import check_gguf
+    from ggml_npu.tools import tune as diagnosis
 
     check_gguf(model)
     os.environ |= {"GGML_NPU_DEVICE": "htp", "GGML_NPU_WEIGHTS": "int8"}
@@ -77,7 +77,7 @@ def _fields(found: "Tuning", context: int, chip: chips.Chip | None) -> dict[str,
 
 
 def _document(found: "Tuning", context: int, chip: chips.Chip | None) -> Document:
-    from ggml_npu.diagnosis.tune import MOST_KLD, TURN
+    from ggml_npu.tools.tune import MOST_KLD, TURN
 
     def describe(trial: "Trial") -> str:
         if not (it := trial.result):

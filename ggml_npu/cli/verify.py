@@ -14,15 +14,15 @@ from click.core import ParameterSource
 from ggml_npu import runtime
 from ggml_npu.cli.shared import models
 from ggml_npu.cli.shared.options import json_flag, settings
-from ggml_npu.pages.document import Document, Section, counted
+from ggml_npu.tools.pages.document import Document, Section, counted
 
 if TYPE_CHECKING:
-    from ggml_npu.diagnosis.case import Case
-    from ggml_npu.diagnosis.graphs import Graph
-    from ggml_npu.diagnosis.judge import Range, Verdict
-    from ggml_npu.diagnosis.verify import Report
-    from ggml_npu.hosts.llama import Offload
-    from ggml_npu.pages.plots import Plot
+    from ggml_npu.host.llama import Offload
+    from ggml_npu.tools.pages.plots import Plot
+    from ggml_npu.tools.verify.case import Case
+    from ggml_npu.tools.verify.compare import Report
+    from ggml_npu.tools.verify.graphs import Graph
+    from ggml_npu.tools.verify.judge import Range, Verdict
 
 _REPEATED = (
     *("text", "tokens", "context", "mmproj", "flash"),
@@ -72,7 +72,7 @@ def verify(
     went wrong, saves that with its inputs, and exits with 1.
     """
     from ggml_npu.cli.shared.progress import compile_progress  # slow to import
-    from ggml_npu.diagnosis import verify as diagnosis
+    from ggml_npu.tools.verify import compare as diagnosis
 
     os.environ["GGML_NPU_CHECK"] = "off"  # it would end the very run that is to be looked into
     if replay:
@@ -95,7 +95,7 @@ def verify(
     )
 
     def plots() -> list["Plot"]:
-        from ggml_npu.pages.plots import errors, placement
+        from ggml_npu.tools.pages.plots import errors, placement
 
         return [
             replace(plot, heading=_heading(report, plot.heading))
@@ -154,9 +154,9 @@ def _device_word() -> str:
 
 def _replay(path: Path, html: Path | None, as_json: bool) -> bool:
     from ggml_npu.cli.shared.progress import compile_progress
-    from ggml_npu.diagnosis.case import Case
-    from ggml_npu.diagnosis.judge import judge
-    from ggml_npu.hosts import llama
+    from ggml_npu.host import llama
+    from ggml_npu.tools.verify.case import Case
+    from ggml_npu.tools.verify.judge import judge
 
     with compile_progress():
         ggml, device = llama.ggml(), runtime.start()
@@ -225,7 +225,7 @@ def _heading(report: "Report", text: str) -> str:
 
 
 def _agreement(report: "Report") -> list[tuple[str, str]]:
-    from ggml_npu.diagnosis.verify import Logits
+    from ggml_npu.tools.verify.compare import Logits
 
     if isinstance(it := report.results, Logits):
         return [

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from ggml_npu.compiler.chunk import prepare_chunk
+from ggml_npu.compiler.passes import in_integers, run_passes
 from ggml_npu.compiler.widths import computes_in_floats
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.frontend.bit_exact_copies import retype
@@ -12,11 +13,11 @@ from ggml_npu.ir.graph import Graph, Op
 from ggml_npu.ir.snapshot import Node, Tensor
 from ggml_npu.lower import LOWERINGS, MOVES, lower
 from ggml_npu.lower.attention.kv_attention import cache_orders
-from ggml_npu.lower.products.expert_forms import Stack
-from ggml_npu.passes.integer.calibration import Calibration
-from ggml_npu.passes.integer.converter import RULES
-from ggml_npu.passes.pipeline import in_integers, run_passes
 from ggml_npu.qnn.target import Numerics, Target
+from ggml_npu.quant.calibration import Calibration
+from ggml_npu.quant.converter import RULES
+from ggml_npu.quant.expert_forms import Stack
+from ggml_npu.quant.forms import ChosenForms
 from ggml_npu.shapes import signature
 from ggml_npu.shapes.axes import NoSignature
 from ggml_npu.wire.plan import Bucket
@@ -64,7 +65,9 @@ def check_support(
     for form in dict.fromkeys([node, *retype([node], MOVES, target)]):
         # With no fp16, QNN would refuse the ops that the integer pass is yet to replace.
         lacks_floats = numerics.bits and not target.has_fp16
-        g = Dataflow(target, None if lacks_floats else validate, numerics=numerics)
+        g = Dataflow(
+            target, None if lacks_floats else validate, forms=ChosenForms(target, numerics)
+        )
         lower(g, form)
         graph = run_passes(g, g.close())
         for op in graph.ops if lacks_floats and node.op not in _FUSED else ():
@@ -95,13 +98,17 @@ def why_static(snapshot: Sequence[Tensor], found: Signature | None, target: Targ
     return reason if isinstance(reason, str) else "its batches cannot run in chunks"
 
 
+def forms_for(tensors: Sequence[Tensor], target: Target, numerics: Numerics) -> ChosenForms:
+    ranges = numerics.ranges
+    calibration = Calibration.of_split(ranges, nodes_of(tensors)) if ranges else None
+    return ChosenForms(target, numerics, calibration)
+
+
 def lower_split(
     g: Dataflow, tensors: Sequence[Tensor], signature: Signature | None, bucket: Bucket
 ) -> None:
     """Raises `Cut`, with the position of a node that must start a new graph."""
     nodes = nodes_of(tensors)
-    if g.numerics.ranges:
-        g.calibration = Calibration.of_split(g.numerics.ranges, nodes)
     special = prepare_chunk(g, tensors, signature, bucket) if signature else {}
     if not (signature and signature.having(RoleKind.MASK, RoleKind.STATE)):
         nodes = list(retype(nodes, MOVES, g.target))
@@ -121,13 +128,13 @@ def lower_split(
             ) from None
 
 
-def finish(g: Dataflow) -> Graph:
+def finish(g: Dataflow, forms: ChosenForms) -> Graph:
     """The whole graph. It turns to integers before it is cut, so that codes cross the cuts."""
     graph = g.close()
-    if not g.calibration:
+    if not forms.calibration:
         return graph
     places = {op.outputs[0]: g.places[op] for op in graph.ops}
-    graph, origins = in_integers(g, graph, g.expected, g.numerics)
+    graph, origins = in_integers(g, graph, g.expected, forms.numerics)
     g.places = {op: places[origins[op].outputs[0]] for op in graph.ops}
     return graph
 

@@ -9,21 +9,23 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
+from typing import NamedTuple
 
 from ggml_npu.compiler.dump import Dump
-from ggml_npu.compiler.lowering import finish, lower_split, nodes_of, why_static
+from ggml_npu.compiler.lowering import finish, forms_for, lower_split, nodes_of, why_static
+from ggml_npu.compiler.passes import run_passes
 from ggml_npu.compiler.widths import widths
 from ggml_npu.frontend import constants
 from ggml_npu.frontend.dataflow import Cut, Dataflow
 from ggml_npu.ir.graph import Graph, Value
 from ggml_npu.ir.snapshot import Tensor
 from ggml_npu.ir.text import data_text, graph_text
-from ggml_npu.passes.pipeline import run_passes
+from ggml_npu.partition import pieces
+from ggml_npu.partition.cost import Cost, compiled_size, weights_of
+from ggml_npu.partition.shards import Budget, Sharding, layer_places, shard
 from ggml_npu.qnn.target import Numerics
-from ggml_npu.shapes import pieces
+from ggml_npu.quant.forms import ChosenForms
 from ggml_npu.shapes.buckets import CHUNKS, buckets, snapshot_for
-from ggml_npu.shapes.cost import Cost, compiled_size, weights_of
-from ggml_npu.shapes.shards import Budget, Sharding, layer_places, shard
 from ggml_npu.wire.plan import Bucket, Call, Plan, Port, PortKind, Program, Shard
 from ggml_npu.wire.recipe import Recipe, write_recipe
 from ggml_npu.wire.request import Scope
@@ -56,13 +58,20 @@ class _Home:
     inputs: Sequence[int]  # those of the piece that the passes left in use
 
 
+class _Lowered(NamedTuple):
+    g: Dataflow
+    graph: Graph
+    forms: ChosenForms
+
+
 class _Planner:
     def __init__(
         self, snapshot: Sequence[Tensor], scope: Scope, budget: Budget, numerics: Numerics
     ) -> None:
         self._snapshot, self._scope, self._budget = snapshot, scope, budget
         self._target = budget.target
-        self._shared = Dataflow(self._target, numerics=numerics)
+        self._shared = Dataflow(self._target)
+        self._numerics = numerics
         self._data_text = cache(data_text)
         self._contexts: dict[Hashable, _Context] = {}
         self._homes: dict[bytes, _Home] = {}
@@ -75,7 +84,7 @@ class _Planner:
     def plan(self) -> Plan:
         scope, nodes = self._scope, nodes_of(self._snapshot)
         first = buckets(scope, both_kinds=True)[0]
-        g, graph = lowered = self._lower(first)
+        g, graph, forms = lowered = self._lower(first)
         if not graph.outputs:
             return Plan()
         wanted = buckets(scope)
@@ -84,17 +93,17 @@ class _Planner:
             graphs = len({b.windows for b in wanted}) + len(CHUNKS[True]) * bool(scope.signature)
             graphs += any(b.lanes for b in wanted)
             self._sharding = shard(self._budget, nodes, graph, g.places, self._head(), graphs)
-        programs = [self._program(b, *(lowered if b == first else self._lower(b))) for b in wanted]
+        programs = [self._program(b, (lowered if b == first else self._lower(b))) for b in wanted]
 
         title = f"{len(nodes)} op{'s' * (len(nodes) != 1)} for {self._target.name}"
         if scope.signature and scope.signature.groups:
             title += f", for contexts up to {max(wanted[-1].windows)}"
         shards = [self._shard(context) for context in self._contexts.values()]
-        notes = [] if g.calibration else [constants.expansion_cost(g.baked, self._target)]
-        if g.numerics.ranges and not g.calibration:
+        notes = [] if forms.calibration else [constants.expansion_cost(g.baked, self._target)]
+        if forms.numerics.ranges and not forms.calibration:
             notes += [
-                f"the ranges are for other weights, those of {g.numerics.ranges.model}, so this "
-                "graph stays in fp16"
+                f"the ranges are for other weights, those of {forms.numerics.ranges.model}, so "
+                "this graph stays in fp16"
             ]
         if (size := max(each.size for each in shards)) > self._budget.context_bytes:
             notes += [
@@ -111,7 +120,7 @@ class _Planner:
             layers,
             sum(map(compiled_size, head)),
             self._why_static(),
-            widths(g, graph, nodes),
+            widths(g, forms, graph, nodes),
         )
 
     def _why_static(self) -> str:
@@ -132,15 +141,17 @@ class _Planner:
         # The piece that chooses the outputs is compiled for each bucket, so it must be small.
         return choices[-1] + 1 if self._prefers_apart and len(lists) == 1 else choices[0]
 
-    def _lower(self, bucket: Bucket) -> tuple[Dataflow, Graph]:
-        g = Dataflow(self._target, sibling=self._shared, numerics=self._shared.numerics)
+    def _lower(self, bucket: Bucket) -> _Lowered:
+        tensors = snapshot_for(self._snapshot, self._scope, bucket)
+        forms = forms_for(tensors, self._target, self._numerics)
+        g = Dataflow(self._target, sibling=self._shared, forms=forms)
         g.largest_weight = self._budget.largest_weight
         g.sets_attention_apart = self._prefers_apart and bool(self._sharding.starts)
-        tensors = snapshot_for(self._snapshot, self._scope, bucket)
         lower_split(g, tensors, self._scope.signature, bucket)
-        return g, finish(g)
+        return _Lowered(g, finish(g, forms), forms)
 
-    def _program(self, bucket: Bucket, g: Dataflow, graph: Graph) -> Program:
+    def _program(self, bucket: Bucket, lowered: _Lowered) -> Program:
+        g, graph, _ = lowered
         dump = Dump(lambda: snapshot_for(self._snapshot, self._scope, bucket))
         steps = []
         for piece in pieces.cut(self._target, graph, g.places, self._sharding):

@@ -9,8 +9,9 @@ from ggml_npu.errors import NpuError
 from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Graph, Op
 from ggml_npu.ir.snapshot import Node
-from ggml_npu.passes.integer.bounds import COPIES, MOVES
-from ggml_npu.passes.integer.calibration import TOO_COARSE_FOR_SUMS, coarseness
+from ggml_npu.quant.bounds import COPIES, MOVES
+from ggml_npu.quant.calibration import TOO_COARSE_FOR_SUMS, coarseness
+from ggml_npu.quant.forms import ChosenForms
 from ggml_npu.wire.schema import Width
 
 
@@ -19,11 +20,13 @@ def computes_in_floats(op: Op) -> bool:
     return is_arithmetic and any(x.dtype.kind == "f" for x in (*op.inputs, *op.outputs))
 
 
-def widths(g: Dataflow, graph: Graph, nodes: Sequence[Node]) -> list[tuple[int, Width]]:
+def widths(
+    g: Dataflow, forms: ChosenForms, graph: Graph, nodes: Sequence[Node]
+) -> list[tuple[int, Width]]:
     """Of each matrix and cache in codes, and of each node that is left in floating point."""
-    if not g.calibration:
-        if g.numerics.ranges and not g.target.has_fp16:
-            raise g.numerics.ranges.misfit()
+    if not forms.calibration:
+        if forms.numerics.ranges and not g.target.has_fp16:
+            raise forms.numerics.ranges.misfit()
         return []
     ports = g.ports.inputs().values()
     found = {p.span.index: Width.EIGHT_BITS for p in ports if p.span and p.value.dtype == np.uint8}

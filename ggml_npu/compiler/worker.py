@@ -21,9 +21,9 @@ from ggml_npu.compiler.plan import plan
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.ir.graph import Array
 from ggml_npu.ir.snapshot import Stored
+from ggml_npu.partition.shards import Budget
 from ggml_npu.qnn.backend import Backend
 from ggml_npu.qnn.target import Numerics, Target
-from ggml_npu.shapes.shards import Budget
 from ggml_npu.wire import schema
 from ggml_npu.wire.records import Bytes
 from ggml_npu.wire.request import read_scope, read_snapshot

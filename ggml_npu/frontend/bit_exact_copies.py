@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from ggml_npu.ir.snapshot import Node, Tensor, Type
-from ggml_npu.passes.htp.lowering import widen_halves_on_host
+from ggml_npu.qnn.choices import host_widens
 from ggml_npu.qnn.target import Target
 
 _INTEGERS = (Type.I32, Type.I64)
@@ -39,7 +39,7 @@ def _can_move_bits(node: Node) -> bool:
     if node.src(0).root.constant and node.src(0).is_quantized:
         return False
     is_coarse = node.is_quantized or node.type in _COARSE
-    if widen_halves_on_host(is_coarse) and not node.src(0).root.constant:
+    if host_widens(is_coarse) and not node.src(0).root.constant:
         return True
     return all(tensor.type != Type.F16 for tensor in (node, *_floats(node)))
 

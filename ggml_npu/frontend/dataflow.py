@@ -10,14 +10,14 @@ import numpy as np
 
 from ggml_npu.errors import Unsupported
 from ggml_npu.frontend import constants
+from ggml_npu.frontend.forms import Forms
 from ggml_npu.frontend.layout import Layout, extract, from_memory_order, overlay, to_memory_order
 from ggml_npu.frontend.ports import Ports, Window, working_type
 from ggml_npu.frontend.rounding import can_round, rounded
 from ggml_npu.ir.graph import Graph, Op, Value
 from ggml_npu.ir.snapshot import Node, Tensor, Type
-from ggml_npu.passes.integer.calibration import Calibration
 from ggml_npu.qnn.builder import Builder
-from ggml_npu.qnn.target import Numerics, Target
+from ggml_npu.qnn.target import Target
 from ggml_npu.wire.ranges import Range
 
 
@@ -51,20 +51,19 @@ class Dataflow(Builder):
         target: Target,
         validate: Callable[[Op], None] | None = None,
         sibling: "Dataflow | None" = None,
-        numerics: Numerics = Numerics(),  # noqa: B008  (it is frozen)
+        forms: Forms | None = None,
     ) -> None:
         """With a `sibling`, the two graphs share their constants."""
         super().__init__(target, validate)
         if sibling:
             self._constants = sibling._constants
-        self.numerics = numerics
+        self.forms = forms or Forms()
         self.ports = Ports(self)
         self.baked: set[Tensor] = set()  # the constants that are stored in the compute type
         self.place = Place(0)  # where the next ops belong
         self.places: dict[Op, Place] = {}
         self.sets_attention_apart = False
         self.largest_weight = sys.maxsize  # a matrix of more elements is multiplied in parts
-        self.calibration: Calibration | None = None
         self.expected: dict[Value, Range] = {}  # for the integer pass
         self.has_one_slot = False  # C gives it the one slot of each recurrent state that it needs
         self._padding: tuple[Tensor, int] | None = None
@@ -75,7 +74,7 @@ class Dataflow(Builder):
         return self._producers.get(value)
 
     def range_of(self, tensor: Tensor) -> Range | None:
-        return self.calibration.of(tensor) if self.calibration else None
+        return self.forms.range_of(tensor)
 
     def expect(self, value: Value, within: Range | None) -> Value:
         """Says how large a value gets, if calibration knows."""

@@ -8,8 +8,8 @@ import numpy as np
 from ggml_npu.errors import Unsupported
 from ggml_npu.ir.graph import Array, Shape, Value
 from ggml_npu.ir.snapshot import Tensor, block_of
-from ggml_npu.passes.htp.lowering import slice_large_inputs_by_rows
 from ggml_npu.qnn.builder import Builder
+from ggml_npu.qnn.choices import slices_by_rows
 
 MOST_AXES = 5  # in a QNN tensor on HTP
 
@@ -107,7 +107,7 @@ def sliceable(g: Builder, box: Box, view: Layout, itemsize: int) -> Box:
     (*outer, length), (*ranges, (start, stop, _)) = box
     row = view.shape[view.order[-1]]
     is_of_rows = 1 < row < stop - start and math.gcd(length, start, stop) % row == 0
-    is_large = slice_large_inputs_by_rows(g.target, math.prod(box[0]) * itemsize)
+    is_large = slices_by_rows(g.target, math.prod(box[0]) * itemsize)
     if not (is_large and is_of_rows and len(outer) + 2 <= MOST_AXES):
         return box
     return (*outer, length // row, row), [*ranges, (start // row, stop // row, 1), (0, row, 1)]

@@ -10,9 +10,8 @@ from ggml_npu.frontend.layout import Layout, extract, from_memory_order, sliceab
 from ggml_npu.ir.graph import Array, DType, Shape, Value
 from ggml_npu.ir.quantization import Quantization
 from ggml_npu.ir.snapshot import Tensor, Type, block_of
-from ggml_npu.passes.htp.lowering import gather_large_views_on_host
-from ggml_npu.passes.htp.repairs import safe_shape
 from ggml_npu.qnn.builder import Builder
+from ggml_npu.qnn.choices import host_gathers, port_shape
 from ggml_npu.wire.plan import Port, PortKind
 
 _NATIVE = {Type.F32: np.float32, Type.F16: np.float16, Type.I32: np.int32}
@@ -95,7 +94,7 @@ class Ports:
         box = layout.box_in(start, count * stride)
         if not box or (start + count * stride) * size > min(tensor.root.extent, _MOST_BYTES):
             return None
-        if gather_large_views_on_host(self._g.target, box[0], size):
+        if host_gathers(self._g.target, box[0], size):
             return None
         value = self._g.input(sliceable(self._g, box, layout, size)[0], stored_type(tensor))
         port = Port(value, PortKind.RANGE, tensor.root, (1, 1, 1, value.size), args=[start * size])
@@ -183,7 +182,7 @@ class Ports:
         if tensor.type in _READ_ONLY:
             raise Unsupported.not_written(f"{tensor.type.name} results")
         kind = PortKind.ROWS if indices else PortKind.VIEW
-        at_edge = self._g.reshape(value, safe_shape(self._g.target, value.shape))
+        at_edge = self._g.reshape(value, port_shape(self._g.target, value.shape))
         result = self._g.output(at_edge, stored_type(tensor))
         converts = tensor.type not in _NATIVE
         self.outputs.append(
@@ -192,6 +191,6 @@ class Ports:
 
     def _add(self, key: Hashable, port: Port) -> Value:
         shape = port.value.shape
-        at_edge = replace(port.value, shape=safe_shape(self._g.target, shape))
+        at_edge = replace(port.value, shape=port_shape(self._g.target, shape))
         first = self._inputs.setdefault(key, replace(port, value=at_edge)).value
         return self._g.reshape(first, shape)

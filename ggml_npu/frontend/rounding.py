@@ -12,8 +12,8 @@ from gguf import quants
 
 from ggml_npu.ir.graph import Value
 from ggml_npu.ir.snapshot import Type
-from ggml_npu.passes.htp.idioms import above, mean, where
 from ggml_npu.qnn.builder import Builder
+from ggml_npu.qnn.ops import above, mean, where
 
 _BLOCK = 32
 _SMALLEST_HALF = 2.0**-24

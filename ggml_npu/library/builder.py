@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
+from ggml_npu.compiler.passes import run_passes
 from ggml_npu.errors import NpuError, Unsupported
+from ggml_npu.htp.layouts import check_declared_ports
 from ggml_npu.ir.graph import Graph, Op, Value
 from ggml_npu.ir.quantization import Quantization
 from ggml_npu.library import native
 from ggml_npu.library.model import Model
-from ggml_npu.passes.htp.repairs import check_declared_ports
-from ggml_npu.passes.pipeline import run_passes
 from ggml_npu.qnn import abi, builder
 
 Outputs = Value | Mapping[str, Value]

@@ -6,7 +6,7 @@ from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Value
 from ggml_npu.ir.snapshot import Node
 from ggml_npu.lower.table import lowers
-from ggml_npu.passes.htp.idioms import mean, total
+from ggml_npu.qnn.ops import mean, total
 from ggml_npu.shapes import rules
 
 # Some models have no epsilon, and a token of padding is all zeros. No real row can tell this from

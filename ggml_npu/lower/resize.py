@@ -7,7 +7,7 @@ from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Array, Value
 from ggml_npu.ir.snapshot import Node
 from ggml_npu.lower.table import lowers
-from ggml_npu.passes.htp.idioms import pad, take
+from ggml_npu.qnn.ops import pad, take
 from ggml_npu.shapes import rules
 
 _NEAREST, _BILINEAR, _BICUBIC = 0, 1, 2

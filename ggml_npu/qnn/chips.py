@@ -1,4 +1,4 @@
-"""The chips that we know. `python -m ggml_npu.qnn.chips` prints native/qnn/chip_table.h."""
+"""The chips that we know. `python -m ggml_npu.qnn.chips` prints native/base/chip_table.h."""
 
 import re
 from dataclasses import dataclass
@@ -68,7 +68,7 @@ CHIPS = (
 
 
 def _key(name: str) -> str:
-    """native/qnn/chips.c reduces a name in the same way."""
+    """native/base/chips.c reduces a name in the same way."""
     return re.sub(r"[ _-]", "", name.lower()).removeprefix("snapdragon")
 
 

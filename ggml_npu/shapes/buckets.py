@@ -31,7 +31,7 @@ from ggml_npu.wire.signature import (
 )
 
 # With few outputs and with many: the tokens of each graph, and the fewest that are worth running
-# on it. Up to 32 tokens must fit one chunk, which native/shapes/batch.c relies on.
+# on it. Up to 32 tokens must fit one chunk, which native/batch/batch.c relies on.
 CHUNKS = {False: ((1, 1), (32, 2), (128, 33)), True: ((32, 1), (128, 33))}
 PADDED_LENGTHS = (32, 128, 512)  # of a batch that is not divided; beyond them, powers of two
 

@@ -34,7 +34,7 @@ class Range(NamedTuple):
 
 @dataclass(frozen=True)
 class Ranges:
-    """As they were seen, with no headroom. passes/integer/keys.py makes the keys."""
+    """As they were seen, with no headroom. quant/keys.py makes the keys."""
 
     model: str = ""
     tokens: int = 0

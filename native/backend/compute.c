@@ -5,7 +5,7 @@
 
 #include "ggml/bounds.h"
 #include "backend/bundle_request.h"
-#include "backend/check.h"
+#include "check/check.h"
 #include "runtime/resident.h"
 
 // One call of compute_graph.

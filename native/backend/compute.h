@@ -1,8 +1,8 @@
 // Runs the splits that ggml hands to one backend.
 #pragma once
 
-#include "shapes/chunks.h"
-#include "ggml/cpu.h"
+#include "batch/chunks.h"
+#include "check/cpu.h"
 #include "ggml/scalars.h"
 
 // One plan's share of a split.

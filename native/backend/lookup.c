@@ -1,6 +1,6 @@
 #include "backend/lookup.h"
 
-#include "shapes/chunks.h"
+#include "batch/chunks.h"
 
 enum { SLOW_MS = 10000, TOKENS_OF_A_TURN = 129 }; // that many need a prompt's graphs and a token's
 

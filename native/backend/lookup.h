@@ -1,7 +1,7 @@
 // Gets the plan for a snapshot: that of its signature if it has one, else one for its static shapes.
 #pragma once
 
-#include "shapes/signature.h"
+#include "batch/signature.h"
 
 typedef struct {
     const void *runner;

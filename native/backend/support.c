@@ -4,7 +4,7 @@
 
 #include "ggml/bounds.h"
 #include "ggml/scalars.h"
-#include "shapes/signature.h"
+#include "batch/signature.h"
 
 typedef struct support_refusal {
     npu_digest key;

@@ -6,7 +6,7 @@
 #include "build_id.h"
 #include "cache/cache_file.h"
 #include "os/os.h"
-#include "qnn/chips.h"
+#include "base/chips.h"
 
 #define LABEL_NAME "ggml-npu.bundle" // ggml_npu/cache.py knows it too
 

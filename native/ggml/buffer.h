@@ -3,7 +3,7 @@
 
 #include "compiler/provider.h"
 #include "ggml/host.h"
-#include "kv/kv_layout.h"
+#include "runtime/kv_layout.h"
 
 typedef struct {
     union {

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "os/os.h"
-#include "qnn/chips.h"
+#include "base/chips.h"
 #include "qnn/skeletons.h"
 
 enum { SIMULATED_SOC = 69, USUAL_VTCM_MB = 8 }; // SM8750

@@ -3,7 +3,7 @@
 
 #include "qnn/abi.h"
 #include "qnn/rpcmem.h"
-#include "qnn/settings.h"
+#include "base/settings.h"
 
 typedef struct {
     const char *name; // such as "QNN-HTP"

@@ -46,7 +46,7 @@ def test_a_turn_sees_the_earlier_ones_until_the_context_is_full(model, start):
     def continuations(*texts):
         from itertools import islice
 
-        from ggml_npu.hosts.llama import Chat
+        from ggml_npu.host.llama import Chat
 
         chat = Chat(model, 256)
         prompts = [chat._model.tokenize(text.encode(), add_bos=False) for text in texts]

@@ -3,7 +3,7 @@ import os
 
 from support.places import llama_cpp
 
-from ggml_npu.hosts import checks
+from ggml_npu.tools import doctor as checks
 
 
 def by_name(result):

@@ -89,7 +89,7 @@ def test_weight_bytes_follow_ngl_and_ot(explain, tiny, tmp_path):
 
 def test_a_model_beyond_the_npus_address_space_does_not_fit(tiny):
     program = (  # a model of the real limit's size would need as much memory here
-        "from ggml_npu import cli; from ggml_npu.diagnosis import explain; "
+        "from ggml_npu import cli; from ggml_npu.tools import explain; "
         "explain.NPU_LIMIT = 10**6; cli.main()"
     )
     command = [sys.executable, "-c", program, "explain", tiny()[0]]

@@ -12,7 +12,7 @@ from support.models import Tiny
 from ggml_npu import NpuError
 from ggml_npu.cli import command
 from ggml_npu.cli.shared.models import ModelName
-from ggml_npu.hosts import hub
+from ggml_npu.host import hub
 
 
 class Hub(BaseHTTPRequestHandler):

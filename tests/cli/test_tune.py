@@ -4,9 +4,9 @@ from dataclasses import asdict, replace
 
 import pytest
 
-from ggml_npu.diagnosis import tune as diagnosis
-from ggml_npu.diagnosis.trial import Baseline, Result
-from ggml_npu.diagnosis.tune import Trial, Tuning
+from ggml_npu.tools import tune as diagnosis
+from ggml_npu.tools.trial import Baseline, Result
+from ggml_npu.tools.tune import Trial, Tuning
 
 
 @pytest.fixture

@@ -11,8 +11,8 @@ from support.extensions import WRONG, install
 from support.places import ROOT
 
 from ggml_npu.cli.shared.models import read_text
-from ggml_npu.diagnosis.judge import divergences, row_error
 from ggml_npu.errors import NpuError
+from ggml_npu.tools.verify.judge import divergences, row_error
 
 SAMPLE = ROOT / "tests" / "samples" / "case-v1.npz"  # the product that overflows below
 OVERFLOWING = {
@@ -54,8 +54,8 @@ def test_a_quantised_model_passes_on_a_users_text(verify, tiny, tmp_path):
 
 def test_the_reference_is_that_of_the_file_expanded_to_f32(start, tiny):
     def logits(path, expand):
-        from ggml_npu.diagnosis.verify import _expand_cpu_weights, _survey
-        from ggml_npu.hosts.session import Session
+        from ggml_npu.host.session import Session
+        from ggml_npu.tools.verify.compare import _expand_cpu_weights, _survey
 
         with Session(path, None, 256, "on", lambda: None) as session:
             if expand:
@@ -128,8 +128,8 @@ def test_a_case_of_version_1_replays(verify):
 
 def test_a_case_that_cannot_be_trusted_is_refused(start, tmp_path):
     def load(path):
-        from ggml_npu.diagnosis.case import Case
-        from ggml_npu.hosts.llama import ggml
+        from ggml_npu.host.llama import ggml
+        from ggml_npu.tools.verify.case import Case
 
         Case.load(ggml(), path)
 

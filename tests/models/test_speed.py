@@ -12,7 +12,7 @@ from support.places import ROOT, qnn_folder
 from support.standin import compile_c
 
 from benchmarks.performance import alternatives, measure, peer, sections, shape
-from ggml_npu.passes.pipeline import fuse
+from ggml_npu.compiler.passes import fuse
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.target import Target
 

@@ -12,12 +12,12 @@ from support.numbers import TOLERANCE, nmse, quantize
 import ggml_npu
 from ggml_npu.errors import NpuError
 from ggml_npu.frontend.constants import decode
+from ggml_npu.htp.registry import REPAIRS
 from ggml_npu.ir.snapshot import Type, block_of
 from ggml_npu.lower.attention.masking import with_mask
-from ggml_npu.lower.products.packing import PACKINGS
-from ggml_npu.passes.htp.registry import REPAIRS
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.target import Target
+from ggml_npu.quant.packing import PACKINGS
 
 on_htp = pytest.mark.parametrize("target", ["htp", "htp-newest"])
 CACHE_TYPES = ["Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "BF16"]
@@ -165,7 +165,7 @@ def test_values_that_fill_vtcm(start):
             return nmse(model.infer(a, b)["output"], a.astype("f4") @ b.astype("f4"))
 
     def without_repair():
-        from ggml_npu.passes.htp import registry
+        from ggml_npu.htp import registry
 
         del registry.REPAIRS["sum_over_tall_operands_in_parts"]
         return run()
@@ -187,7 +187,7 @@ def test_columns_of_one_head_of_very_long_rows(start, target):
             return nmse(model.infer(b)["output"], expected)
 
     def without_repair():
-        from ggml_npu.passes.htp import registry
+        from ggml_npu.htp import registry
 
         del registry.REPAIRS["slice_long_rows_as_runs"]
         return run()

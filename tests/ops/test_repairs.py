@@ -15,7 +15,7 @@ from support.extensions import switch_off
 from support.numbers import TOLERANCE, nmse
 
 from ggml_npu import Builder, NpuError
-from ggml_npu.passes.htp import registry
+from ggml_npu.htp import registry
 
 TARGETS = {"2.47": "htp", "2.51": "htp-newest"}
 

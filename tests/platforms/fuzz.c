@@ -7,7 +7,7 @@
 #include "cache/format_2.h"
 // Their readers are private.
 #include "backend/bundle_request.c"
-#include "shapes/signature.c"
+#include "batch/signature.c"
 
 static npu_device device = {.name = "fuzz", .build = ""};
 static npu_runtime runtime = {.mode = NPU_COMPILE_ONLY}; // QNN is never called

@@ -24,7 +24,7 @@ from ggml_npu.qnn.target import Target
 
 
 def test_the_header_and_the_docs_have_the_table():
-    assert (ROOT / "native/qnn/chip_table.h").read_text() == chips.c_table()
+    assert (ROOT / "native/base/chip_table.h").read_text() == chips.c_table()
     docs = (ROOT / "docs/devices.md").read_text()
     assert [row for row in chips.table() if f"| {' | '.join(row)} |" not in docs] == []
 

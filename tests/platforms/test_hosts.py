@@ -145,7 +145,7 @@ def test_register_explains_itself(start):
 @pytest.mark.parametrize("layers", [99, 0])
 def test_exec_needs_no_preloading_for_llama_cpp(tiny, tmp_path, layers):
     """As on Windows and Android, where only llama.cpp's own variables load the plugin."""
-    script = "from ggml_npu import cli, hosts; hosts.program._preload = lambda: None; cli.main()"
+    script = "from ggml_npu import cli, host; host.program._preload = lambda: None; cli.main()"
     program = [llama_cpp("bin/llama-completion"), "-m", tiny(layers=1)[0], "-p", "a", "-n", "2"]
     program += ["-c", "256", "-t", "1", *(["-ngl", "99"] if layers else ["-dev", "none"])]
     result = subprocess.run(

@@ -35,7 +35,7 @@ def test_progress_counts_shards_and_time(tiny, tmp_path, how):
 
 
 def test_a_long_wait_mentions_the_background(start, tiny, tmp_path):
-    slow = "from ggml_npu.shapes.cost import Pace; Pace.of = lambda _: Pace(0, 0, 0, 0, 1000)"
+    slow = "from ggml_npu.partition.cost import Pace; Pace.of = lambda _: Pace(0, 0, 0, 0, 1000)"
     (watched := Watched(tmp_path, at_start=slow)).hold()
     host = start(python=watched.python)
     host.send(llama.chat, tiny()[0], [[1]])

@@ -35,4 +35,4 @@ def install(site, source, project=None):
 def switch_off(site, *names):
     """A package that takes these of HTP's repairs out of the compiler's child."""
     removals = "".join(f"del REPAIRS[{name!r}]\n" for name in names)
-    install(site, f"from ggml_npu.passes.htp.registry import REPAIRS\n{removals}")
+    install(site, f"from ggml_npu.htp.registry import REPAIRS\n{removals}")

@@ -14,7 +14,7 @@ TEXT = "".join(np.random.default_rng(0).choice(list(map(chr, range(32, 127))), 2
 
 def calibrate(path, text=TEXT):
     """Run it in a host. Returns the file."""
-    from ggml_npu.hosts.calibrate import calibrate
+    from ggml_npu.tools.calibrate import calibrate
 
     calibrate(path, 256, text).write(output := path.with_suffix(".ranges"))
     return output

@@ -5,11 +5,11 @@ import pytest
 from support.numbers import nmse, quantize
 
 from ggml_npu.ir.snapshot import Type, block_of
-from ggml_npu.lower.products.packing import PACKINGS
-from ggml_npu.passes.integer.rules import to_integers
-from ggml_npu.passes.integer.weights import BLOCK, by_channel, keep_codes
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.target import Numerics, Target
+from ggml_npu.quant.packing import PACKINGS
+from ggml_npu.quant.rules import to_integers
+from ggml_npu.quant.weights import BLOCK, by_channel, keep_codes
 from ggml_npu.wire.ranges import Range
 
 ROWS, LENGTH = 24, 1280

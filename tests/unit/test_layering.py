@@ -2,28 +2,22 @@
 
 import ast
 import graphlib
+import hashlib
 import re
+from pathlib import Path
 
 import pytest
 from support.places import ROOT
 
+import ggml_npu
+
 ORDER = [
-    *("errors", "ir", "wire", "qnn", "passes", "frontend", "shapes", "lower"),
-    *("cache", "runtime", "compiler", "library", "hosts", "diagnosis", "pages", "cli"),
+    *("errors", "ir", "wire", "qnn", "frontend", "shapes", "lower", "passes", "quant", "htp"),
+    *("partition", "emulator", "cache", "runtime", "compiler", "library", "host", "tools", "cli"),
 ]
 C_ORDER = [
-    "base",
-    "os",
-    "qnn",
-    "runtime",
-    "cache",
-    "compiler",
-    "kv",
-    "ggml",
-    "shapes",
-    "backend",
-    "library",
-    "preload",
+    *("base", "qnn", "runtime", "cache", "compiler", "ggml", "batch", "check", "backend"),
+    *("library", "preload"),
 ]
 NATIVE = ROOT / "native"
 PACKAGE = ROOT / "ggml_npu"
@@ -53,11 +47,21 @@ def test_imports_point_upwards():
     assert not wrong
 
 
-@pytest.mark.parametrize("part", ["passes", "frontend", "shapes", "lower"])
+@pytest.mark.parametrize(
+    "part", ["frontend", "shapes", "lower", "passes", "quant", "htp", "partition"]
+)
 def test_the_compiler_proper_never_touches_ctypes(part):
     names = {name for path in SOURCES if part_of(path) == part for name in imports(path)}
     assert names
     assert not {name for name in names if name.startswith("ctypes")}
+
+
+def test_every_source_is_in_the_cache_key():
+    identity = ""
+    for path in sorted(map(str, PACKAGE.rglob("*.py"))):
+        digest = hashlib.sha256(Path(path).read_bytes()).hexdigest()
+        identity = hashlib.sha256((identity + digest).encode()).hexdigest()
+    assert identity.encode() in Path(ggml_npu.plugin_path()).read_bytes()
 
 
 def includes():
@@ -72,7 +76,9 @@ def includes():
 
 def test_includes_point_upwards_and_make_no_circle():
     def rank(module):
-        return C_ORDER.index(module.partition("/")[0])
+        """os/ fails with base's statuses, and base's settings are read through os/."""
+        folder = module.partition("/")[0]
+        return C_ORDER.index("base" if folder == "os" else folder)
 
     modules = includes()
     assert "runtime/plan" in modules["runtime/resident"]

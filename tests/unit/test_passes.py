@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 from support.places import ROOT
 
+from ggml_npu.compiler.passes import PASSES, run_passes
 from ggml_npu.frontend.dataflow import Dataflow
+from ggml_npu.htp.registry import REPAIRS, repairs
 from ggml_npu.ir.graph import Deferred, Op
 from ggml_npu.ir.quantization import Quantization
 from ggml_npu.ir.snapshot import Tensor, Type
 from ggml_npu.ir.text import graph_text
 from ggml_npu.lower import lower
-from ggml_npu.passes.htp.registry import REPAIRS, repairs
-from ggml_npu.passes.pipeline import PASSES, run_passes
 from ggml_npu.passes.rewrite import rewrite
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.target import Target

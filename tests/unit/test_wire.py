@@ -8,7 +8,7 @@ from support import graphs
 from support.places import ROOT
 
 from ggml_npu import runtime
-from ggml_npu.passes.pipeline import PASSES
+from ggml_npu.compiler.passes import PASSES
 from ggml_npu.wire import schema
 from ggml_npu.wire.header import header
 from ggml_npu.wire.records import read_sections, write_sections

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import ggml_npu
-from ggml_npu.hosts.tensors import F32, Ggml, InitParams, Usage
+from ggml_npu.host.tensors import F32, Ggml, InitParams, Usage
 
 sys.path.insert(0, str(Path(__file__).with_name("standin")))
 from ggml.ggml import lib

@@ -14,11 +14,11 @@ import click
 
 from ggml_npu.cli.shared.options import Command, print_json
 from ggml_npu.errors import NpuError
-from ggml_npu.hosts import hub
+from ggml_npu.host import hub
 
 if TYPE_CHECKING:
-    from ggml_npu.pages.document import Document
-    from ggml_npu.pages.plots import Plot
+    from ggml_npu.tools.pages.document import Document
+    from ggml_npu.tools.pages.plots import Plot
 
 Decorator = Callable[[Command], Command]
 
@@ -106,7 +106,7 @@ def offload_options(function: Command) -> Command:
     )
     @functools.wraps(function)
     def apply(gpu_layers: int, override_tensor: tuple[str, ...], **arguments: Any) -> None:
-        from ggml_npu.hosts.llama import Offload  # slow to import
+        from ggml_npu.host.llama import Offload  # slow to import
 
         function(offload=Offload(gpu_layers, override_tensor), **arguments)
 
@@ -151,7 +151,7 @@ flash_option = click.option(
 
 
 def _need_gguf(_context: Any, _option: Any, path: Path | None) -> Path | None:
-    from ggml_npu.hosts.llama import check_gguf
+    from ggml_npu.host.llama import check_gguf
 
     if path:
         check_gguf(path)
@@ -195,7 +195,7 @@ def show(
         print_json(**_finite(fields))
     if not html:
         return
-    from ggml_npu.pages.html import render  # slow to import
+    from ggml_npu.tools.pages.html import render  # slow to import
 
     try:
         html.write_text(render(document, plots()), encoding="utf-8", errors="replace")

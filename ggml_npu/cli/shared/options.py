@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from ggml_npu.errors import NpuError
-from ggml_npu.hosts.bindings import check_settings
+from ggml_npu.host.bindings import check_settings
 
 Command = Callable[..., None]
 

@@ -37,7 +37,7 @@ def prepare_ranges(model: Path | None, runs_here: bool) -> None:
 
 
 def _kept_for(model: Path) -> Path:
-    from ggml_npu.hosts.weights import weights_of  # slow to import
+    from ggml_npu.host.weights import weights_of  # slow to import
 
     digest = runtime.digest(0, 0, version("ggml-npu").encode().ljust(16)[:16])
     for array in weights_of(model):
@@ -46,7 +46,7 @@ def _kept_for(model: Path) -> Path:
 
 
 def _check_weights(ranges: Ranges, model: Path) -> None:
-    from ggml_npu.hosts.weights import weights_of
+    from ggml_npu.host.weights import weights_of
 
     arrays = weights_of(model)
     ours = {runtime.digest(array.ctypes.data, array.nbytes)[:8].hex() for array in arrays}

@@ -11,16 +11,15 @@ import numpy as np
 
 from ggml_npu.errors import Unsupported
 from ggml_npu.frontend.dataflow import Dataflow
+from ggml_npu.frontend.forms import Cells, QuantisedAttention
 from ggml_npu.frontend.rounding import can_round, rounded
 from ggml_npu.ir.graph import Shape, Value
 from ggml_npu.ir.snapshot import Tensor, Type
 from ggml_npu.lower.attention.blocks import BLOCK, attend_blocks
-from ggml_npu.lower.attention.coding import Coding
 from ggml_npu.lower.attention.heads import head_of
 from ggml_npu.lower.attention.kv_windows import AS_IN_GGML, new_rows, window_order
 from ggml_npu.lower.attention.masking import MASKED, bounded, widened, with_mask
-from ggml_npu.passes.htp.lowering import attend_long_windows_in_blocks
-from ggml_npu.passes.integer.calibration import codes_for
+from ggml_npu.qnn.choices import attends_in_blocks
 from ggml_npu.qnn.target import Target
 from ggml_npu.shapes.attention import Attention
 from ggml_npu.shapes.caches import Cache
@@ -28,7 +27,7 @@ from ggml_npu.wire.signature import Order
 
 _MOST_ROWS = 128  # query heads that share keys go through one chain, up to this many rows
 # For keys and for values.
-_BY_HEAD: tuple[Order, Order] = (0, 1, 3, 2), (0, 1, 2, 3)
+BY_HEAD: tuple[Order, Order] = (0, 1, 3, 2), (0, 1, 2, 3)
 _AS_WEIGHTS: tuple[Order, Order] = (0, 1, 2, 3), (0, 1, 3, 2)
 
 
@@ -36,7 +35,7 @@ def cache_orders(target: Target, caches: Sequence[Cache], fuses: bool) -> list[O
     """How each is to lie in memory: if this file attends them, keys and values take turns."""
     if not all(can_round(cache.view.type) for cache in caches):
         raise Unsupported.not_written("rounding rows to this type of cache")
-    orders = _AS_WEIGHTS if target.attends_in_layers else _BY_HEAD
+    orders = _AS_WEIGHTS if target.attends_in_layers else BY_HEAD
     return [  # blocks cannot be taken apart
         (orders[i % 2] if cache.view.type in (Type.F16, Type.F32) else AS_IN_GGML)
         if fuses
@@ -48,7 +47,7 @@ def cache_orders(target: Target, caches: Sequence[Cache], fuses: bool) -> list[O
 def lower_attention(g: Dataflow, attention: Attention, spans_of_a_lane: int) -> None:
     lanes, _, tokens, window = attention.masks[0].shape
     scale = attention.scale / attention.cap if attention.cap else attention.scale
-    coding = Coding.of(g, attention, scale)
+    coding = g.forms.attention(attention, scale)
     codes = coding.mask if coding else None
     width = window + attention.keys.write.src(0).size // (lanes * attention.keys.row)
     masks = widened(g, g.ports.step_mask(attention.masks[0], width, MASKED, codes))
@@ -140,10 +139,7 @@ def _weights(g: Dataflow, scores: Value, sinks: Value | None) -> Value:
     return g.softmax(g.concat([scores, sinks], 3) if sinks else scores)
 
 
-_Cells = tuple[Sequence[Value], Sequence[Value]]  # each head's old cells, and its new rows
-
-
-def _cells(g: Dataflow, attention: Attention, which: int) -> _Cells:
+def _cells(g: Dataflow, attention: Attention, which: int) -> Cells:
     """Of the keys (0) or the values (1). It also stores the new rows."""
     cache, cells = attention.caches[which], attention.keys.indices
     rows, heads = new_rows(g, cache), range(cache.heads)
@@ -152,23 +148,9 @@ def _cells(g: Dataflow, attention: Attention, which: int) -> _Cells:
     elif attention.stores:
         by_head = g.concat([head_of(g, rows, head) for head in heads], 1)
         g.ports.cache_rows(cache.view, cells, by_head, (0, 1, 2, 3))
-    window, stored = _window(g, attention, which, _BY_HEAD[which]), _read_back(g, cache)
+    window, stored = _window(g, attention, which, BY_HEAD[which]), _read_back(g, cache)
     old = [g.slice(window, 1, head, head + 1) for head in heads]
     return old, [head_of(g, stored, head) for head in heads]
-
-
-def _coded_cells(g: Dataflow, attention: Attention, which: int, coding: Coding) -> _Cells:
-    """The same in 8-bit codes. A QNN tensor has one step, so each head has ports of its own."""
-    cache, old, new = attention.caches[which], [], []
-    shape = (1, 1, attention.masks[0].shape[3], cache.channels)
-    shape_in_memory = tuple(shape[axis] for axis in _BY_HEAD[which])
-    for head, within in enumerate(coding.heads[which]):
-        codes, rows = codes_for(within, 8), head_of(g, new_rows(g, cache), head)
-        old.append(g.ports.coded_head(cache.view, shape_in_memory, head, codes))
-        new.append(g.op("Quantize", [rows], None, np.uint8, codes))
-        if attention.stores:
-            g.ports.coded_rows(cache.view, attention.keys.indices, head, new[-1])
-    return old, new
 
 
 def _as_reals(g: Dataflow, x: Value) -> Value:
@@ -176,13 +158,17 @@ def _as_reals(g: Dataflow, x: Value) -> Value:
 
 
 def _by_head(
-    g: Dataflow, attention: Attention, queries: Value, mask: Value, coding: Coding | None
+    g: Dataflow,
+    attention: Attention,
+    queries: Value,
+    mask: Value,
+    coding: QuantisedAttention | None,
 ) -> Value:
     """Separate chains of products, whose tiles stay in the NPU's own memory."""
     _, tokens, heads, _ = queries.shape
     group, width = heads // attention.keys.heads, attention.values.channels
     (old_keys, new_keys), (old_values, new_values) = (
-        _coded_cells(g, attention, which, coding) if coding else _cells(g, attention, which)
+        coding.cells(g, attention, which) if coding else _cells(g, attention, which)
         for which in (0, 1)
     )
     together = max(
@@ -203,7 +189,7 @@ def _by_head(
         keys = [_as_reals(g, each[head]) for each in (old_keys, new_keys)]
         values = [_as_reals(g, each[head]) for each in (old_values, new_values)]
         sink = sinks and g.slice(sinks, 1, chain, chain + 1)
-        if not coding and attend_long_windows_in_blocks(g.target, values[0].shape[2]):
+        if not coding and attends_in_blocks(g.target, values[0].shape[2]):
             result = _in_blocks(g, attention, q, keys, values, mask, sink)
         else:
             old, new = g.matmul(q, keys[0]), g.matmul(q, keys[1], transpose_b=True)
@@ -215,9 +201,7 @@ def _by_head(
             terms = [g.matmul(*each) for each in zip((of_old, of_new), values, strict=True)]
             result = g.expect(g.add(*terms), g.range_of(attention.result))
         if coding:
-            g.expected |= dict.fromkeys((old, new), coding.scores)
-            g.expected |= dict.fromkeys(terms, coding.heads[1][head])
-            g.expect(scores, coding.masked(attention.cap))
+            coding.expect(g, head, (old, new), scores, terms)
         results += [g.slice(result, 2, i * tokens, (i + 1) * tokens) for i in range(together)]
     return g.reshape(g.concat(results, 3), (1, tokens, heads, width))
 

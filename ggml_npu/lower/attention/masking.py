@@ -10,13 +10,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from ggml_npu.ir.graph import Value
-from ggml_npu.passes.htp.idioms import above, where
-from ggml_npu.passes.htp.infinities import bound_scores_as_halves, keep_hidden_scores_in_range
-from ggml_npu.passes.htp.lowering import mask_long_rows_in_parts
 from ggml_npu.qnn.builder import Builder
+from ggml_npu.qnn.choices import bound_any, lowest_score, masks_in_parts
+from ggml_npu.qnn.ops import above, where
 
 # Minus infinity as fp16 masks have it, since HTP's softmax goes wrong on the real one. A step's
-# mask arrives with this value from native/kv/masks.c.
+# mask arrives with this value from native/batch/masks.c.
 MASKED = -60000.0
 
 
@@ -40,9 +39,9 @@ def bounded(g: Builder, scores: Value, of_any_keys: bool = False) -> Value:
     In a decoder's step the host keeps keys finite. Elsewhere they may be anything.
     """
     high = masked(g) * -29 / 60
-    low = keep_hidden_scores_in_range(g.target) or -high
-    if of_any_keys and (within := bound_scores_as_halves(g, scores, low, high)):
-        return within
+    low = lowest_score(g.target, -high)
+    if of_any_keys:
+        return bound_any(g, scores, low, high)
     return _within(g, scores, low, high)
 
 
@@ -55,7 +54,7 @@ def finite(g: Builder, values: Value) -> Value:
 def with_mask(g: Builder, parts: Sequence[Value], mask: Value, repeats: int = 1) -> Value:
     """Bounded scores side by side, plus the mask. Their rows hold the mask's `repeats` times."""
     rows, length = mask.shape[2:]
-    if not mask_long_rows_in_parts(g.target, rows, length):
+    if not masks_in_parts(g.target, rows, length):
         parts = [g.concat(parts, 3)]
     elif len(parts) == 1:
         middle = 1 << (length - 1).bit_length() - 1

@@ -9,10 +9,8 @@ from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Array, Value
 from ggml_npu.ir.snapshot import Node
 from ggml_npu.lower.table import lowers
-from ggml_npu.passes.integer.calibration import codes_for
 from ggml_npu.shapes import rules
 from ggml_npu.wire.plan import ROTATION
-from ggml_npu.wire.ranges import Range
 
 # ggml's NORMAL turns adjacent channels together. The other modes pair the two halves, and from
 # _SECTIONS on a token has four positions.
@@ -74,7 +72,7 @@ def rope(
     backward["frequency"] *= -1
     table = np.stack([backward, pairs], axis=1 if mode == _ADJACENT else 0).ravel()
     factors = node.sources[2] and g.on_host(node.src(2))
-    codes = codes_for(Range(-magnitude, magnitude)) if g.range_of(node) else None
+    codes = g.forms.table_quantization(node, magnitude)
     angles = g.ports.rotary(g.on_host(node.src(1)), factors, node.shape[1], table, codes)
     cos, sin = g.slice(angles, 0, 0, 1), g.slice(angles, 0, 1, 2)
 

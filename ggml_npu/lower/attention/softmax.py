@@ -9,7 +9,7 @@ from ggml_npu.ir.snapshot import Node, Tensor
 from ggml_npu.lower.attention.masking import bounded, finite, masked, with_mask
 from ggml_npu.lower.products.matrix import grouped, ungrouped
 from ggml_npu.lower.table import lowers
-from ggml_npu.passes.htp.idioms import above, repeat_for, where
+from ggml_npu.qnn.ops import above, repeat_for, where
 from ggml_npu.shapes import rules
 
 

@@ -8,7 +8,7 @@ from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Value
 from ggml_npu.ir.snapshot import Node
 from ggml_npu.lower.table import lowers
-from ggml_npu.passes.htp.idioms import above, clamp, full, is_unmasked, pad, relu, total, where
+from ggml_npu.qnn.ops import above, clamp, full, is_unmasked, pad, relu, total, where
 from ggml_npu.shapes import rules
 
 

@@ -10,7 +10,7 @@ from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Array, Shape, Value, derive
 from ggml_npu.ir.snapshot import Node
 from ggml_npu.lower.table import lowers
-from ggml_npu.passes.htp.idioms import pad, take, total, where
+from ggml_npu.qnn.ops import pad, take, total, where
 from ggml_npu.shapes import rules
 
 _LOWEST = float(np.finfo(np.float32).min)

@@ -9,11 +9,10 @@ import numpy as np
 from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Array, Value, derive
 from ggml_npu.ir.snapshot import Node, Tensor
-from ggml_npu.lower.products.expert_forms import Form, Stack
 from ggml_npu.lower.products.matrix import check_range, matrix_at, weight
 from ggml_npu.lower.table import lowers
-from ggml_npu.passes.htp.idioms import pad
-from ggml_npu.passes.htp.lowering import sum_large_experts
+from ggml_npu.qnn.choices import sums_experts
+from ggml_npu.qnn.ops import pad
 from ggml_npu.shapes import rules
 from ggml_npu.wire.ranges import Range
 
@@ -100,7 +99,7 @@ def _by_all(g: Dataflow, products: Products, experts: Tensor, x: Value, choices:
     (_, count, width, _), (tokens, slots, _) = experts.shape, x.shape
     tokens = max(tokens, _LONGEST_CHUNK * experts.root.constant)
     step = max(1, _MOST_PRODUCTS // (tokens * slots * width))
-    if sum_large_experts(step) and slots == choices.shape[1]:
+    if sums_experts(step) and slots == choices.shape[1]:
         return _by_each_expert(g, products, count, x, choices)
     return _by_runs(g, products, count, step, x, choices)
 
@@ -164,9 +163,9 @@ def _table(g: Dataflow, experts: Tensor) -> Value:
     """The stack as matrices of some outputs each. HTP fetches only what a Gather picks if that is
     one such matrix, and small beside VTCM. Otherwise it reads the whole table."""
     _, count, width, length = experts.shape
-    widest = (g.target.vtcm_mb << 17) // length
-    if not g.numerics.bits:
-        widest = min(widest // 2, _WIDEST_FP16_MATRIX)
+    widest = (g.target.vtcm_mb << 17) // length // g.forms.expert_size
+    if g.forms.expert_size > 1:
+        widest = min(widest, _WIDEST_FP16_MATRIX)
     parts = -(-width // max(_COLUMN_TILE, widest - widest % _COLUMN_TILE))
     step = -(-width // (parts * _COLUMN_TILE)) * _COLUMN_TILE if parts > 1 else width
     stack = g.read(experts)
@@ -221,7 +220,7 @@ def mul_mat_id(g: Dataflow, node: Node, precision: int) -> Value:
         x = g.tile(x, (tokens, slots, x.shape[2]))
     if not experts.root.constant:
         return _as_input(g, experts, x, choices)
-    if Stack.of(node).form_on_device(g.target, g.numerics) == Form.ALL:
+    if g.forms.multiplies_all_experts(node):
         return _as_layers(g, experts, x, choices)
     return _as_table(g, node, x, choices) if g.target.is_htp else _as_matrix(g, experts, x, choices)
 

@@ -1,64 +1,28 @@
 """Matrix products."""
 
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import replace
 
 import numpy as np
 
 from ggml_npu.errors import Unsupported
-from ggml_npu.frontend import constants
 from ggml_npu.frontend.dataflow import Dataflow
-from ggml_npu.frontend.layout import Layout
-from ggml_npu.ir.graph import Array, Blocks, Deferred, Load, Value, derive
-from ggml_npu.ir.snapshot import Node, Tensor, Type, block_of
+from ggml_npu.ir.graph import Value
+from ggml_npu.ir.snapshot import Node, Tensor
 from ggml_npu.lower.attention.masking import finite
-from ggml_npu.lower.products.packing import PACKINGS
 from ggml_npu.lower.table import lowers
-from ggml_npu.passes.htp.idioms import spread
-from ggml_npu.passes.htp.lowering import keep_lone_rows_apart
+from ggml_npu.qnn.choices import keeps_batches
+from ggml_npu.qnn.ops import spread
 from ggml_npu.shapes import rules
 
 _ROW_TILE = 64
 _PRECISION_F16 = 20  # in ggml's ranking, where wider types have lower numbers
 
 
-@dataclass(frozen=True)
-class _Unpacked(Deferred):
-    """A weight's codes (0), or its scales and offsets (1)."""
-
-    blocks: Load
-    type: Type
-    part: int
-
-    def __call__(self) -> Array:
-        return _unpack(self.blocks, self.type)[self.part]
-
-    def __str__(self) -> str:
-        return f"unpack({self.blocks}, {self.type.name})[{self.part}]"
-
-
-@lru_cache(1)  # the two parts are loaded one after the other
-def _unpack(blocks: Load, type: Type) -> tuple[Array, Array]:
-    return PACKINGS[type].unpack(blocks())
-
-
-def is_packed(g: Dataflow, tensor: Tensor) -> bool:
-    return tensor.root.constant and g.numerics.packs_on(g.target) and tensor.type in PACKINGS
-
-
 def weight(g: Dataflow, matrix: Tensor) -> Value:
     """All of a weight's rows as one matrix, packed if the device takes it so."""
-    shape = (matrix.size // matrix.shape[3], matrix.shape[3])
-    if not is_packed(g, matrix):
-        return g.reshape(g.read(matrix), shape)
-    packing, source = PACKINGS[matrix.type], constants.blocks(matrix)
-    codes = derive(np.reshape, [_Unpacked(source, matrix.type, 0)], shape)
-    has_offsets = packing.split(np.zeros((1, block_of(matrix.type)[1]), np.uint8))[2] is not None
-    blocks = Blocks(packing.bits, packing.group, _Unpacked(source, matrix.type, 1), has_offsets)
-    if g.calibration:
-        blocks = replace(blocks, energies=g.calibration.energies(matrix))
-    value = g.static(shape, np.int8, codes, blocks)
-    return g.shared(("packed", matrix.root, Layout.of(matrix)), value)
+    if g.forms.is_packed(matrix):
+        return g.forms.packed(g, matrix)
+    return g.reshape(g.read(matrix), (-1, matrix.shape[3]))
 
 
 def matrix_at(tensor: Tensor, outer: int, inner: int) -> Tensor:
@@ -113,7 +77,7 @@ def mul_mat(g: Dataflow, node: Node, precision: int) -> Value:
     if not a.size:
         return g.static(node.shape, g.target.compute_type, lambda: np.zeros(node.shape))
     x = grouped(g, g.read(node.src(1)), batch)
-    if a.root.constant and (batch == (1, 1) or is_packed(g, a)):
+    if a.root.constant and (batch == (1, 1) or g.forms.is_packed(a)):
         stack = g.reshape(x, (-1, *x.shape[2:]))
         parts = [
             _linear(g, g.slice(stack, 0, i, i + 1), matrix_at(a, *at))
@@ -130,7 +94,7 @@ def mul_mat(g: Dataflow, node: Node, precision: int) -> Value:
 @lowers("OUT_PROD", sources=2)
 def outer_product(g: Dataflow, node: Node) -> Value:
     a, b = g.read(node.src(0)), g.permute(g.read(node.src(1)), (0, 1, 3, 2))
-    if not keep_lone_rows_apart(b.shape):
+    if not keeps_batches(b.shape):
         return ungrouped(g, g.matmul(grouped(g, b, a.shape[:2]), a), node.shape)
     for axis in (0, 1):
         a = spread(g, a, axis, b.shape[axis])

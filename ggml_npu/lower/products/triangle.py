@@ -7,7 +7,7 @@ from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Array, Value
 from ggml_npu.ir.snapshot import Node
 from ggml_npu.lower.table import lowers
-from ggml_npu.passes.htp.idioms import total, where
+from ggml_npu.qnn.ops import total, where
 
 _KEEPS = (np.less_equal, np.less, np.greater_equal, np.greater)  # by row and column
 

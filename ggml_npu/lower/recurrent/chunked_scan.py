@@ -17,7 +17,7 @@ import numpy as np
 from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Array, Value
 from ggml_npu.lower.products.triangle import inverted
-from ggml_npu.passes.htp.idioms import exp, pad, repeat_for
+from ggml_npu.qnn.ops import exp, pad, repeat_for
 
 Step = tuple[Value, Value]  # outputs, as [sequences, tokens, heads, n], and the state after them
 TURN, BY_TOKEN = (0, 1, 3, 2), (0, 2, 1, 3)

@@ -15,7 +15,7 @@ from ggml_npu.ir.snapshot import Node
 from ggml_npu.lower.activation import softplus
 from ggml_npu.lower.recurrent.chunked_scan import BY_TOKEN, TURN, ChannelChunk, HeadChunk, Step
 from ggml_npu.lower.table import lowers
-from ggml_npu.passes.htp.idioms import exp, pad, spread, total
+from ggml_npu.qnn.ops import exp, pad, spread, total
 from ggml_npu.shapes import rules
 
 # A draft of up to 8 tokens goes token by token, so that its snapshots equal shorter drafts' states.

@@ -1,1 +1,0 @@
-"""What `explain` and `verify` find out."""

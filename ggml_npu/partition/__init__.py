@@ -1,0 +1,1 @@
+"""Cuts a lowered graph into shards and pieces, by what they cost to compile."""

@@ -1,0 +1,69 @@
+"""What calibration says of an attention, which then reads its cache as 8-bit codes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggml_npu.frontend.dataflow import Dataflow
+from ggml_npu.frontend.forms import Cells
+from ggml_npu.ir.graph import Value
+from ggml_npu.ir.quantization import Quantization
+from ggml_npu.ir.snapshot import Type
+from ggml_npu.lower.attention.heads import head_of
+from ggml_npu.lower.attention.kv_attention import BY_HEAD
+from ggml_npu.lower.attention.kv_windows import new_rows
+from ggml_npu.quant.calibration import SILENCE, Calibration, codes_for
+from ggml_npu.shapes.attention import Attention
+from ggml_npu.wire.ranges import Range
+
+_MOST_HEADS = 128  # as in native/runtime/kv_layout.h
+
+
+@dataclass(frozen=True)
+class Coding:
+    heads: tuple[Sequence[Range], Sequence[Range]]  # of the keys, and of the values
+    scores: Range  # after their scale, and before any cap
+    mask: Quantization
+    cap: float
+
+    @staticmethod
+    def of(calibration: Calibration, attention: Attention, scale: float) -> "Coding | None":
+        """A quantised or BF16 cache keeps its type, and its attention stays in fp16."""
+        if attention.keys.heads > _MOST_HEADS:
+            return None
+        product = attention.inner[0] if attention.inner else attention.result
+        scores = calibration.scores(product)
+        keys, values = (calibration.heads(product, which) for which in (0, 1))
+        is_plain = all(cache.view.type in (Type.F16, Type.F32) for cache in attention.caches)
+        if not (scores and keys and values and is_plain):
+            return None
+        scores = Range(-scores.peak, scores.peak).times(scale)
+        return Coding((keys, values), scores, calibration.mask, attention.cap)
+
+    def cells(self, g: Dataflow, attention: Attention, which: int) -> Cells:
+        """A QNN tensor has one scale, so each head has ports of its own."""
+        cache, old, new = attention.caches[which], [], []
+        shape = (1, 1, attention.masks[0].shape[3], cache.channels)
+        shape_in_memory = tuple(shape[axis] for axis in BY_HEAD[which])
+        for head, within in enumerate(self.heads[which]):
+            codes, rows = codes_for(within, 8), head_of(g, new_rows(g, cache), head)
+            old.append(g.ports.coded_head(cache.view, shape_in_memory, head, codes))
+            new.append(g.op("Quantize", [rows], None, np.uint8, codes))
+            if attention.stores:
+                g.ports.coded_rows(cache.view, attention.keys.indices, head, new[-1])
+        return old, new
+
+    def expect(
+        self,
+        g: Dataflow,
+        head: int,
+        products: Sequence[Value],
+        scores: Value,
+        terms: Sequence[Value],
+    ) -> None:
+        g.expected |= dict.fromkeys(products, self.scores)
+        g.expected |= dict.fromkeys(terms, self.heads[1][head])
+        # The sum with the mask stops at the low end, which silences a cell.
+        peak = self.cap or self.scores.peak
+        g.expect(scores, Range(-peak - SILENCE, peak))

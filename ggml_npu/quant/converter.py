@@ -1,0 +1,98 @@
+"""The driver of the integer pass. It offers each op to its rule, and converts where they differ."""
+
+from collections.abc import Callable, Hashable, Mapping
+
+import numpy as np
+
+from ggml_npu.ir.graph import Array, Graph, Op, Value, derive
+from ggml_npu.ir.quantization import Quantization
+from ggml_npu.qnn.builder import Builder
+from ggml_npu.quant.calibration import TOO_COARSE, coarseness, codes_for
+from ggml_npu.wire.ranges import Range
+
+U16 = np.dtype(np.uint16)
+
+
+class Converter(Builder):
+    """The builder that a rule gets. A value of the old graph may have a form in codes."""
+
+    def __init__(self, common: Builder, graph: Graph, bounds: Mapping[Value, Range], bits: int):
+        super().__init__(common.target)
+        self.common = common  # holds the constants that graphs share
+        self.bounds = bounds
+        self.bits = bits  # the fewest that a weight may have
+        self.sources = {value: op for op in graph.ops for value in op.outputs}  # in the old graph
+        self.forms: dict[Value, Value] = {}
+        self.terms: dict[Value, list[Value]] = {}  # finer codes, whose sum a form rounds
+        self.origins: dict[Op, Op] = {}  # for each new op, the old one that it was made for
+        self._origin: Op | None = None
+
+    def codes(self, x: Value) -> Value:
+        """A value that has a form or a range, as codes."""
+        if x not in self.forms:
+            codes = codes_for(self.bounds[x])
+            if x.load:
+                value = Value(x.shape, U16, derive(quantized, [x.load], codes), quantization=codes)
+                return self.common.shared((x, codes), value)
+            self.forms[x] = Value(x.shape, U16, quantization=codes)
+            self._add_beside(x, Op("Quantize", (x,), (self.forms[x],), {}))
+        return self.forms[x]
+
+    def result(self, op: Op, *inputs: Value, codes: Quantization | None = None) -> Value:
+        """The op again, on these inputs, with a result of 16 bits in its own range."""
+        (old,) = op.outputs
+        codes = codes or codes_for(self.bounds[old])
+        return self.op(op.type, inputs, old.shape, U16, codes, **op.params)
+
+    def knows(self, *values: Value) -> bool:
+        return all(value in self.bounds or value in self.forms for value in values)
+
+    def keeps_wide(self, *values: Value, beyond: float = TOO_COARSE) -> bool:
+        return self.target.has_fp16 and any(
+            coarseness(self.bounds[value]) > beyond for value in values if value in self.bounds
+        )
+
+    def convert(self, op: Op) -> None:
+        self._origin, rule = op, RULES.get(op.type)
+        if rule and (form := rule(self, op)):
+            self.forms[op.outputs[0]] = form
+        elif op.outputs[0] not in self._producers:
+            for value in op.inputs:
+                self.restore(value)
+            self._add(op, op)
+
+    def restore(self, x: Value) -> None:
+        """Makes a value of the old graph from its codes, unless it is there."""
+        if x in self.sources and x not in self._producers:
+            self._add_beside(x, Op("Dequantize", (self.forms[x],), (x,), {}))
+
+    def emit(self, op: Op) -> None:
+        """Adds an op that writes values of the old graph."""
+        self._add(op, op)
+
+    def _add_beside(self, x: Value, op: Op) -> None:
+        self._add(op, op)
+        if x in self.sources:
+            self.origins[op] = self.sources[x]
+
+    def _add(self, key: Hashable, op: Op) -> None:
+        assert self._origin
+        super()._add(key, op)
+        self.origins[op] = self._origin
+
+
+# A rule returns the op's result as codes, or None to leave the op in floating point.
+Rule = Callable[[Converter, Op], Value | None]
+RULES: dict[str, Rule] = {}
+
+
+def in_integers(*types: str) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(types, rule))
+        return rule
+
+    return register
+
+
+def quantized(data: Array, codes: Quantization) -> Array:
+    return codes.quantize(data, U16)

@@ -1,0 +1,170 @@
+"""Fills a bundle by taking a model through llama.cpp while the plugin only compiles."""
+
+import contextlib
+import ctypes as c
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from ggml_npu import cache, runtime
+from ggml_npu.errors import NpuError
+from ggml_npu.host import llama, program
+from ggml_npu.host.llama import Chat
+from ggml_npu.host.projector import PICTURE, Projector
+from ggml_npu.host.session import Session
+from ggml_npu.host.weights import weight_finder, weights_of
+
+# Prompts whose ops ggml asks about in different ways. The last needs more than one batch.
+_LENGTHS = (7, 1, 2, 40, 520)
+_NOTHING = "nothing of this model is offloaded. Check GGML_NPU_CPU_OPS."
+
+
+def begin(folder: Path, for_simulator: bool) -> None:
+    """From now on, this process and its children compile into `folder`, and execute nothing."""
+    if cache.entries(folder) and not cache.is_bundle(folder):
+        raise NpuError(f"{folder} is a cache, not a bundle. Choose an empty folder.")
+    with contextlib.suppress(OSError):  # the plugin reports a folder that it cannot write
+        folder.mkdir(parents=True, exist_ok=True)
+    os.environ["GGML_NPU_CACHE"] = os.fspath(folder)
+    os.environ["GGML_NPU_BUNDLING"] = "simulator" if for_simulator else "hardware"
+    runtime.open_bundle()
+
+
+def fill_from_bindings(model: Path, context: int, mmproj: Path | None) -> None:
+    with _on_cpu(model) as session:
+        embeds = session.embeds
+    if embeds and mmproj:
+        raise NpuError("with --mmproj, an embedding model needs its program. Name that after --.")
+    if embeds:
+        _embed(model, context)
+    else:
+        with contextlib.closing(Chat(model, context)) as chat:
+            for length in _LENGTHS:
+                chat.feed(0, min(length, context))
+            if mmproj:
+                _show_samples(chat, mmproj)
+    if not runtime.stats()["dispatches"]:
+        raise NpuError(_NOTHING)
+
+
+def _on_cpu(model: Path) -> Session:
+    return Session(model, None, 256, "auto", lambda: None)
+
+
+def _embed(path: Path, context: int) -> None:
+    options = {"n_gpu_layers": -1, "n_ctx": context, "flash_attn": True, "verbose": False}
+    model = llama.bindings().Llama(os.fspath(path), embedding=True, **options)
+    with contextlib.closing(model), llama.failures():
+        for length in _LENGTHS:
+            model.embed(
+                _words(min(length, llama.bindings().llama_model_n_ctx_train(model.model) - 8))
+            )
+
+
+def _show_samples(chat: Chat, mmproj: Path) -> None:
+    model, context = chat.handles
+    with Projector(mmproj, model, True, "auto", lambda: None) as projector:
+        for sample in projector.samples:
+            llama.bindings().llama_memory_clear(llama.bindings().llama_get_memory(context), False)
+            projector.feed(context, sample)
+
+
+def _words(count: int) -> str:
+    return " ".join("a" * count)
+
+
+def _arguments(command: Sequence[str], mmproj: Path | None, scratch: Path) -> list[str]:
+    """What the program needs besides a model and a prompt."""
+    if "embedding" in Path(command[0]).name:
+        return []
+    if not mmproj:
+        return ["-n", "3", "--ignore-eos", "-no-cnv"]
+    arguments = ["-n", "3", "--ignore-eos", "--mmproj", os.fspath(mmproj)]
+    if {"--image", "--audio"} & set(command):
+        return arguments
+    picture = scratch / "picture.ppm"
+    picture.write_bytes(b"P6 %d %d 255\n" % PICTURE.size + PICTURE.pixels().tobytes())
+    return [*arguments, "--image", os.fspath(picture)]
+
+
+def fill_from_program(
+    model: Path, context: int, mmproj: Path | None, command: Sequence[str]
+) -> None:
+    """`command` is one of the user's llama.cpp programs, with any options that change graphs."""
+    ours = ["-m", os.fspath(model), "-c", str(context), "-ngl", "999"]
+    ours += ["-p", _words(min(context // 8, 40))]
+    with tempfile.TemporaryDirectory() as scratch:
+        ours += _arguments(command, mmproj, Path(scratch))
+        arguments = [os.path.expanduser(command[0]), *ours, *command[1:]]
+        stats = Path(scratch, "stats.json")
+        variables = program.environment() | {"GGML_NPU_STATS": os.fspath(stats)}
+        if failure := _run(arguments, variables):
+            raise NpuError(f"{command[0]} failed: {failure}")
+        if not stats.exists() or not json.loads(stats.read_text())["dispatches"]:
+            raise NpuError(
+                f"{command[0]} offloaded nothing. It must be llama.cpp's llama-completion, "
+                "llama-embedding or llama-mtmd-cli, built with shared libraries."
+            )
+
+
+def _run(arguments: Sequence[str], variables: dict[str, str]) -> str:
+    """Passes on the plugin's lines. Returns the program's last words if it fails."""
+    quiet, last = subprocess.DEVNULL, ""
+    try:
+        child = subprocess.Popen(
+            arguments, env=variables, stdin=quiet, stdout=quiet, stderr=subprocess.PIPE
+        )
+    except OSError as error:
+        return f"{error.strerror}. Give its full path, or put it on PATH."
+    with child:
+        try:
+            for line in map(os.fsdecode, child.stderr or ()):
+                last = line.strip() or last
+                if (start := line.find("ggml-npu: ")) >= 0:
+                    sys.stderr.write(line[start:])
+        except BaseException:
+            child.kill()
+            raise
+    return f"exit status {child.returncode}: {last}" if child.returncode else ""
+
+
+def add_requests(files: Sequence[Path], requests: Sequence[Path]) -> None:
+    """Compiles what runs of the bundle missed. A request names its weights only by digest."""
+    arrays = [array for file in files for array in weights_of(file)]
+    words = [word for array in arrays for word in (array.ctypes.data, array.nbytes)]
+    weights, count = (c.c_size_t * len(words))(*words), c.c_size_t(len(arrays))
+    for request in requests:
+        runtime.check(runtime.library().npu_add_request(os.fsencode(request), weights, count))
+
+
+def why_static(folder: Path, mmproj: Path | None) -> str | None:
+    """Why the bundle's language model serves only the lengths that it has met, if that is so."""
+    static = [about for entry in cache.entries(folder) if (about := entry.about()).why_static]
+    is_projector = weight_finder(mmproj) if mmproj else lambda *_: False
+    return next((each.why_static for each in static if not is_projector(*each.weight)), None)
+
+
+def why_sized(model: Path, mmproj: Path) -> str | None:
+    """Why its projector may serve only the sizes of input that it has met, if that is so."""
+    try:
+        with (
+            _on_cpu(model) as session,
+            Projector(mmproj, session.handle, True, "auto", lambda: None) as it,
+        ):
+            media = [sample.medium for sample in it.samples if not it.has_one_size(sample)]
+    except NpuError as error:
+        return f"whether the projector has a graph for each size is unknown, as {error}".rstrip(".")
+    return f"the projector has a graph for each size of {' and '.join(media)}" if media else None
+
+
+def finish(folder: Path) -> int:
+    """Lets others read the files, as with any that the user makes. Returns their size."""
+    os.umask(umask := os.umask(0))
+    paths = [folder / cache.BUNDLE_LABEL, *(entry.path for entry in cache.entries(folder))]
+    for path in paths:
+        path.chmod(0o666 & ~umask)
+    return sum(path.stat().st_size for path in paths)
