@@ -91,9 +91,9 @@ static npu_signature *read_sections(npu_bytes bytes) {
     return NULL;
 }
 
-static npu_signature *read_signature(npu_digest topology, npu_bytes bytes) {
+static npu_signature *read_signature(const npu_cache *cache, npu_digest topology, npu_bytes bytes) {
     npu_buffer converted = {0};
-    bool is_old = !format_2_read_signature(bytes, &converted);
+    bool is_old = format_2_applies(cache) && !format_2_read_signature(bytes, &converted);
     npu_signature *signature = read_sections(is_old ? (npu_bytes){converted.items, converted.count} : bytes);
     if (signature) signature->topology = topology, signature->digest = npu_hash(topology, bytes.data, bytes.size);
     free(converted.items);
@@ -280,7 +280,7 @@ npu_status signature_find(npu_provider *provider, npu_signature **known, const n
         cache_file file;
         key = npu_hash(topology, &slot, sizeof slot);
         if (!cache_open(&provider->cache, key, CACHE_SIGNATURE, &file)) break;
-        npu_signature *stored = read_signature(topology, file.content);
+        npu_signature *stored = read_signature(&provider->cache, topology, file.content);
         cache_file_close(&file);
         if (!stored) break;
         if (keep_if_it_matches(stored, known, s, match)) return NPU_OK;
@@ -291,7 +291,7 @@ npu_status signature_find(npu_provider *provider, npu_signature **known, const n
     NPU_TRY(provider_ask(provider, FRAME_FIND_SIGNATURE, snapshot_bytes(s), &answer, NULL));
     npu_bytes described = {answer.items, answer.count};
     npu_status status = NPU_OK;
-    if (keep_if_it_matches(read_signature(topology, described), known, s, match))
+    if (keep_if_it_matches(read_signature(&provider->cache, topology, described), known, s, match))
         status = cache_cannot_write(&provider->cache, cache_store(&provider->cache, key, CACHE_SIGNATURE, described));
     free(answer.items);
     return status;

@@ -35,6 +35,8 @@ typedef struct {
     uint32_t variables, ignored;
 } number;
 
+bool format_2_applies(const npu_cache *cache) { return cache->bundle.role == BUNDLE_READING && cache->bundle.label.format == 2; }
+
 static npu_status add(npu_buffer *to, const void *data, size_t size) {
     NPU_TRY(NPU_RESERVE(*to, to->count + size + 1));
     memcpy(to->items + to->count, data, size);
@@ -92,6 +94,11 @@ static npu_status join(npu_status status, npu_buffer *parts, size_t count, npu_b
 npu_status format_2_read(npu_bytes content, npu_buffer *sections, npu_bytes *binary) {
     npu_buffer parts[SECTION_ENDS + 1] = {0};
     return join(read_parts(content, parts, binary), parts, NPU_COUNT(parts), sections);
+}
+
+void format_2_finish_plan(npu_plan *plan, npu_digest key) {
+    plan->format = 2;
+    if (plan->shard_count) plan->about->content = key;
 }
 
 static npu_status read_signature(npu_bytes rest, npu_buffer *parts) {

@@ -4,6 +4,8 @@
 #include "cache/answers.h"
 #include "compiler/tasks.h"
 
+typedef NPU_LIST(npu_digest) npu_keys;
+
 typedef struct npu_provider {
     npu_runtime *runtime;
     npu_cache cache;
@@ -11,7 +13,7 @@ typedef struct npu_provider {
     npu_tasks tasks;
     npu_digest identity; // see provider_identity
     enum { IDENTITY_UNKNOWN, IDENTITY_GUESSED, IDENTITY_KNOWN } certainty;
-    NPU_LIST(npu_digest) begun, hopeless; // in the background: the keys of what was ordered, and what failed
+    npu_keys begun, hopeless; // in the background: the keys of what was ordered, and what failed
 } npu_provider;
 
 typedef enum {
