@@ -1,5 +1,6 @@
 """Prints native/base/wire.h."""
 
+import json
 import textwrap
 from collections.abc import Iterator
 
@@ -14,7 +15,9 @@ def _comment(text: str | None) -> list[str]:
 def _lines() -> Iterator[str]:
     yield "// Written by `python -m ggml_npu.wire.header` from ggml_npu/wire/schema.py. Edit that."
     yield "#pragma once\n\n#include <stdint.h>\n"
-    yield from (f"#define {name} ({value})" for name, value in schema.CONSTANTS.items())
+    for name, value in schema.CONSTANTS.items():
+        text = json.dumps(value) if isinstance(value, str) else f"({value})"
+        yield f"#define {name} {text}"
     yield "#define WIRE_COUNTERS(X) " + " ".join(f"X({name})" for name in schema.COUNTERS)
     for prefix, enum in schema.ENUMS.items():
         yield from ("", *_comment(enum.__doc__), "enum {")
