@@ -6,17 +6,19 @@ from ggml_npu import runtime
 from ggml_npu.cli.shared.options import json_flag, print_json, settings
 from ggml_npu.errors import NpuError
 from ggml_npu.qnn import chips
+from ggml_npu.qnn.target import EMULATOR
 
 
 @click.command()
 @json_flag
 @settings("device", "soc", "qnn-dir")
 def devices(as_json: bool) -> None:
-    """List QNN's devices and the known chips.
+    """List QNN's devices, the emulator and the known chips.
 
     A star marks the device that would be used.
     """
-    rows = [_probe(kind) for kind in runtime.DEVICES]
+    rows = [_probe(kind, f"QNN-{kind.upper()}") for kind in runtime.DEVICES]
+    rows.append(_probe("emulator", EMULATOR))
     failure, selected = None, None
     try:
         selected = runtime.start().name
@@ -43,8 +45,7 @@ def _print_chips() -> None:
         click.echo("  " + "  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _probe(kind: str) -> dict[str, object]:
-    name = f"QNN-{kind.upper()}"
+def _probe(kind: str, name: str) -> dict[str, object]:
     try:
         return {"name": name, "available": True, "description": runtime.start(kind).description}
     except NpuError as error:

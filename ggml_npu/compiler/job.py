@@ -2,7 +2,11 @@
 
 from dataclasses import asdict
 
-from ggml_npu.qnn.backend import Backend
+import numpy as np
+
+from ggml_npu.emulator import binary
+from ggml_npu.qnn.backend import Backend, Compiled
+from ggml_npu.qnn.estimate import Estimate
 from ggml_npu.qnn.marshal import data_type
 from ggml_npu.wire import schema
 from ggml_npu.wire.recipe import Recipe
@@ -15,8 +19,21 @@ _COPIES = (
 )
 
 
+def _for_emulator(recipe: Recipe) -> Compiled:
+    """It knows a graph's tensors by their order, so any ids will do."""
+    graphs = recipe.graphs.values()
+    return Compiled(
+        np.frombuffer(binary.write(recipe.graphs), np.uint8),
+        tensor_ids=[list(range(len(graph.inputs + graph.outputs))) for graph in graphs],
+        estimates=[Estimate() for _ in graphs],
+    )
+
+
 def compile_shard(backend: Backend, recipe: Recipe) -> list[Bytes]:
-    compiled = backend.compile_together(recipe.graphs, recipe.for_hardware)
+    if backend.target.is_emulated:
+        compiled = _for_emulator(recipe)
+    else:
+        compiled = backend.compile_together(recipe.graphs, recipe.for_hardware)
     graphs = [
         schema.GRAPH.pack(
             input_count=len(graph.inputs),

@@ -11,6 +11,8 @@ from ggml_npu.errors import NpuError
 from ggml_npu.qnn import chips
 from ggml_npu.wire.ranges import AGAIN, Ranges
 
+EMULATOR = "NPU-Emulator"
+
 
 @dataclass(frozen=True)
 class Numerics:
@@ -46,8 +48,8 @@ class Numerics:
         chip = chips.find(target.soc)
         if self.bits and not target.is_htp:
             raise NpuError(
-                f"{target.name} has no {self.weights} mode. Choose the device htp, or unset "
-                "GGML_NPU_WEIGHTS."
+                f"{target.name} has no {self.weights} mode. Choose the device htp or emulator, or "
+                "unset GGML_NPU_WEIGHTS."
             )
         if self.bits == 4 and chip and not chip.has_four_bits:
             raise NpuError(f"{chip.name} cannot multiply 4-bit blocks. Use int8 in place of int4.")
@@ -65,6 +67,7 @@ class Target:
     merges_products: bool = False  # starting a product costs it more than copying its operands
     attends_in_layers: bool = False  # it is quickest with the cache as a linear layer's weights
     is_htp: bool = False
+    is_emulated: bool = False  # what is lowered for it is computed by NumPy, and not by QNN
     soc: int = 0
     vtcm_mb: int = 8
 
@@ -100,3 +103,4 @@ _TARGETS = {
         Target("QNN-GPU", np.dtype(np.float32), has_rms_norm=False),
     )
 }
+_TARGETS[EMULATOR] = replace(_TARGETS["QNN-HTP"], name=EMULATOR, is_emulated=True)

@@ -34,11 +34,15 @@ static bool read_path(const char *name, char path[NPU_PATH_MAX]) {
     return text != NULL;
 }
 
+const char *settings_device_word(npu_device_kind kind) {
+    static const char *const WORDS[] = {"htp", "cpu", "gpu", "emulator", "auto"};
+    return WORDS[kind];
+}
+
 npu_status settings_parse_device(const char *text, npu_device_kind *kind) {
-    static const char *const WORDS[] = {"htp", "cpu", "gpu", "auto"};
     for (*kind = DEVICE_HTP; *kind <= DEVICE_AUTO; ++*kind)
-        if (is_word(text ? text : "auto", WORDS[*kind])) return NPU_OK;
-    return npu_fail("GGML_NPU_DEVICE is \"%s\". Set it to auto, htp, cpu or gpu.", text);
+        if (is_word(text ? text : "auto", settings_device_word(*kind))) return NPU_OK;
+    return npu_fail("GGML_NPU_DEVICE is \"%s\". Set it to auto, htp, cpu, gpu or emulator.", text);
 }
 
 static npu_status read_soc(uint32_t *soc) {

@@ -3,7 +3,7 @@
 
 #include "base/base.h"
 
-typedef enum { DEVICE_HTP, DEVICE_CPU, DEVICE_GPU, DEVICE_AUTO } npu_device_kind;
+typedef enum { DEVICE_HTP, DEVICE_CPU, DEVICE_GPU, DEVICE_EMULATOR, DEVICE_AUTO } npu_device_kind;
 typedef enum { POWER_BURST, POWER_BALANCED, POWER_SAVER } npu_power;
 typedef enum { BUNDLING_NOT, BUNDLING_FOR_HARDWARE, BUNDLING_FOR_SIMULATOR } npu_bundling;
 typedef enum { WEIGHTS_PACKED, WEIGHTS_F16, WEIGHTS_INT8, WEIGHTS_INT4 } npu_weights;
@@ -35,4 +35,5 @@ typedef struct {
 npu_status settings_read(npu_settings *settings);
 const char *settings_weights(const npu_settings *settings);
 static inline bool settings_use_integers(const npu_settings *settings) { return settings->weights >= WEIGHTS_INT8; }
+const char *settings_device_word(npu_device_kind kind);
 npu_status settings_parse_device(const char *text, npu_device_kind *kind);

@@ -6,6 +6,7 @@
 
 #include "os/os.h"
 #include "base/chips.h"
+#include "qnn/emulator.h"
 #include "qnn/skeletons.h"
 
 enum { SIMULATED_SOC = 69, USUAL_VTCM_MB = 8 }; // SM8750
@@ -16,6 +17,7 @@ static const struct {
     [DEVICE_HTP] = {"QNN-HTP", "Htp", "Check GGML_NPU_SOC, or choose another device."},
     [DEVICE_CPU] = {"QNN-CPU", "Cpu", "Choose another device."},
     [DEVICE_GPU] = {"QNN-GPU", "Gpu", "It needs an Adreno GPU. Choose the device htp or cpu."},
+    [DEVICE_EMULATOR] = {"NPU-Emulator", "Htp", "Choose another device."},
 };
 
 // The first error that QNN logged since the last check. Its callback carries no state of ours, and
@@ -121,7 +123,7 @@ static npu_status advise(const npu_settings *settings, const npu_device *device,
 // On a real NPU, QNN compiles for that chip whatever it is told.
 static void choose_chip(const npu_settings *settings, npu_device *device) {
     detect(device);
-    if (!device->soc) device->soc = settings->soc ? settings->soc : os_can_have_npu() ? 0 : SIMULATED_SOC;
+    if (!device->soc) device->soc = settings->soc ? settings->soc : os_can_have_npu() && !device->is_emulated ? 0 : SIMULATED_SOC;
     const npu_soc *chip = chips_numbered(device->soc);
     if (!device->vtcm_mb) device->vtcm_mb = chip && chip->vtcm_mb < USUAL_VTCM_MB ? chip->vtcm_mb : USUAL_VTCM_MB;
     if (settings->vtcm_mb) device->vtcm_mb = (uint32_t)settings->vtcm_mb;
@@ -155,12 +157,31 @@ static void describe(npu_device_kind kind, npu_device *device) {
     NPU_FORMAT(device->description, "Qualcomm's %s, QNN %s", what, device->build);
 }
 
+// HTP's library still decides which ops are taken, so its build names the emulator's too.
+static npu_status start_emulator(const npu_settings *settings, npu_device *device) {
+    char soc[16];
+    int output[2];
+    os_mute(output);
+    npu_status status = load(device);
+    os_unmute(output);
+    if (status) return npu_fail("%s cannot start: %s. Reinstall QNN, or check GGML_NPU_QNN_DIR.", device->name, status->message);
+    device->is_htp = true;
+    device->is_emulated = true;
+    device->api = emulator_provider(settings->python);
+    device->api->log_create(log_error, QNN_LOG_ERRORS, &device->log);
+    choose_chip(settings, device);
+    NPU_FORMAT(device->description, "The arithmetic of the NPU of %s, computed on the host", chips_text(device->soc, soc));
+    device->started = true;
+    return NPU_OK;
+}
+
 static npu_status start(const npu_settings *settings, npu_device_kind kind, npu_device *device) {
     if (device->started) return NPU_OK;
     *device = (npu_device){.name = KINDS[kind].name, .is_htp = kind == DEVICE_HTP, .kind = kind,
                            .power = settings->power};
     NPU_FORMAT(device->library, OS_QNN_LIBRARY_FORMAT, settings->qnn_folder, KINDS[kind].library);
     if (!os_exists(device->library)) return missing(settings, kind, device->library);
+    if (kind == DEVICE_EMULATOR) return start_emulator(settings, device);
 
     int output[2];
     os_mute(output); // some QNN releases print as they start

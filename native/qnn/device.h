@@ -12,7 +12,8 @@ typedef struct {
     const char *build;
     uint32_t soc, vtcm_mb;
     uint32_t architecture; // such as 79, or 0 if no NPU was detected
-    bool is_htp;
+    bool is_htp;         // graphs are lowered for HTP, and have its arithmetic
+    bool is_emulated;    // NumPy computes them, and QNN only validates their ops
     bool has_fastrpc;    // the library that reaches an NPU is there
     bool shares_memory;  // it can map rpcmem allocations
     const qnn_provider *api;

@@ -1,0 +1,1 @@
+"""The NPU's arithmetic in NumPy: what each op of a graph means, and how its result is rounded."""

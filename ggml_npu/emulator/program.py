@@ -1,0 +1,87 @@
+"""Runs a graph op by op, and rounds each result as HTP would."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ggml_npu.emulator import numbers
+from ggml_npu.emulator.ops import MATMULS, MOVES, OPS
+from ggml_npu.ir.graph import Array, Graph, Op, Value
+
+Rounding = Callable[[Array], Array]
+
+
+@dataclass(frozen=True)
+class _Step:
+    op: Op
+    compute: Callable[..., Any]
+    roundings: Sequence[Rounding]  # one for each output
+    last_reads: Sequence[Value]  # what no later step needs
+
+
+class Program:
+    """The graph's constants must load as the numbers that they stand for: see `binary.read`."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._constants = {x: x.load() for op in graph.ops for x in op.inputs if x.load}
+        last_reader = {x: op for op in graph.ops for x in op.inputs}
+        for value in graph.outputs:
+            last_reader.pop(value, None)
+        self._steps = [
+            _Step(
+                op,
+                _function(op),
+                [_rounding(op, result) for result in op.outputs],
+                [x for x in set(op.inputs) if last_reader.get(x) is op],
+            )
+            for op in graph.ops
+        ]
+
+    def run(self, inputs: Sequence[Array]) -> list[Array]:
+        """Inputs and outputs are as they lie in the device's memory."""
+        stored = dict(zip(self.graph.inputs, inputs, strict=True))
+        known = dict(self._constants)
+        with np.errstate(all="ignore"):
+            for step in self._steps:
+                for x in step.op.inputs:
+                    if x not in known:  # only now, since a KV cache is large
+                        known[x] = numbers.decode(stored[x].reshape(x.shape), x)
+                results = step.compute(*(known[x] for x in step.op.inputs))
+                if len(step.op.outputs) == 1:
+                    results = [results]
+                for value, result, round in zip(
+                    step.op.outputs, results, step.roundings, strict=True
+                ):
+                    known[value] = round(result.reshape(value.shape))
+                for x in step.last_reads:
+                    del known[x]
+            return [numbers.encode(known[value], value) for value in self.graph.outputs]
+
+
+def _function(op: Op) -> Callable[..., Any]:
+    params = {name: value.tolist() for name, value in op.params.items()}
+    return partial(OPS[op.type], shape=op.outputs[0].shape, **params)
+
+
+def _format(value: Value) -> object:
+    """HTP computes float32 tensors in fp16 too."""
+    return "fp16" if value.dtype.kind == "f" else (value.dtype, value.quantization)
+
+
+def _rounding(op: Op, result: Value) -> Rounding:
+    if op.type in MOVES:
+        is_indexed = op.type in ("Gather", "ScatterNd", "ElementWiseSelect")
+        moved = [x for x in op.inputs if not is_indexed or x.is_coded or x.dtype.kind == "f"]
+        if all(_format(x) == _format(result) for x in moved):
+            return lambda x: x
+    if result.quantization:
+        return partial(numbers.to_steps, quantization=result.quantization, dtype=result.dtype)
+    if result.dtype.kind != "f":
+        return lambda x: x.astype(result.dtype, copy=False)
+    overflows_to_infinity = op.type in (*MATMULS, "ElementWiseAdd", "ElementWiseSubtract")
+    largest = numbers.INFINITY if overflows_to_infinity else numbers.LARGEST
+    return partial(numbers.to_half, largest=largest)
