@@ -79,10 +79,11 @@ static npu_status read_choices(npu_settings *s) {
     NPU_TRY(read_choice("GGML_NPU_WEIGHTS", &weights, WEIGHTS));
     NPU_TRY(READ_CHOICE("GGML_NPU_POWER", &power, "burst", "balanced", "saver"));
     NPU_TRY(READ_CHOICE("GGML_NPU_MEMORY", &memory, "shared", "client"));
-    NPU_TRY(READ_CHOICE("GGML_NPU_COMPILE", &compile, "wait", "background"));
+    NPU_TRY(READ_CHOICE("GGML_NPU_COMPILE", &compile, "auto", "wait", "background"));
     NPU_TRY(READ_CHOICE("GGML_NPU_CHECK", &check, "off", "warn", "fail"));
-    NPU_TRY(READ_CHOICE("GGML_NPU_BUNDLING", &bundling, "", "hardware", "simulator"));
-    s->weights = (npu_weights)weights, s->shares_memory = !memory, s->compiles_in_background = compile;
+    NPU_TRY(READ_CHOICE("GGML_NPU_BUNDLING", &bundling, "", "hardware", "simulator", "cache"));
+    s->weights = (npu_weights)weights, s->shares_memory = !memory, s->compiles_in_background = compile == COMPILE_BACKGROUND;
+    s->compile = (npu_compile)compile;
     s->power = (npu_power)power, s->bundling = (npu_bundling)bundling;
     s->check = os_variable("GGML_NPU_CHECK") ? (npu_check)check : CHECK_DEFAULT;
     return NPU_OK;

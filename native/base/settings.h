@@ -5,7 +5,8 @@
 
 typedef enum { DEVICE_HTP, DEVICE_CPU, DEVICE_GPU, DEVICE_EMULATOR, DEVICE_AUTO } npu_device_kind;
 typedef enum { POWER_BURST, POWER_BALANCED, POWER_SAVER } npu_power;
-typedef enum { BUNDLING_NOT, BUNDLING_FOR_HARDWARE, BUNDLING_FOR_SIMULATOR } npu_bundling;
+typedef enum { BUNDLING_NOT, BUNDLING_FOR_HARDWARE, BUNDLING_FOR_SIMULATOR, BUNDLING_FOR_CACHE } npu_bundling;
+typedef enum { COMPILE_AUTO, COMPILE_WAIT, COMPILE_BACKGROUND } npu_compile;
 typedef enum { WEIGHTS_PACKED, WEIGHTS_F16, WEIGHTS_INT8, WEIGHTS_INT4 } npu_weights;
 typedef enum { CHECK_OFF, CHECK_WARN, CHECK_FAIL, CHECK_DEFAULT } npu_check;
 
@@ -15,6 +16,7 @@ typedef struct {
     size_t vtcm_mb; // 0 if it was not named
     npu_power power;
     npu_bundling bundling;
+    npu_compile compile;
     npu_check check;
     npu_weights weights;
     bool shares_memory, compiles_in_background;
