@@ -121,7 +121,7 @@ def divide(a: Array, b: Array, shape: Shape) -> Array:
 
 @computes("ReluMinMax")
 def clamp(x: Array, min_value: float, max_value: float, shape: Shape) -> Array:
-    return np.clip(x, min_value, max_value)
+    return np.asarray(np.clip(x, min_value, max_value))
 
 
 # Along an axis
@@ -137,7 +137,7 @@ OPS.update({type: _reduction(function) for type, function in _REDUCTIONS.items()
 
 @computes("Argmax")
 def argmax(x: Array, axis: int, shape: Shape, keep_dims: bool = False) -> Array:
-    return np.argmax(x, axis, keepdims=True)
+    return np.asarray(np.argmax(x, axis, keepdims=True))
 
 
 @computes("TopK")

@@ -230,6 +230,10 @@ void device_warn(const npu_settings *settings, const npu_device *device) {
         npu_note("%s takes no packed weights, so they are expanded to f16.", chip->name);
 }
 
+bool device_is_real_npu(const npu_device *device) {
+    return device->kind == DEVICE_HTP && (os_can_have_npu() || device->has_fastrpc);
+}
+
 npu_status device_check_process(const npu_device *device) {
     if (!device->is_forked) return NPU_OK;
     return npu_fail("this process was forked from one that had started %s, and QNN does not survive a fork. Fork "

@@ -43,6 +43,8 @@ npu_status device_start(const npu_settings *settings, npu_device devices[DEVICE_
                         npu_device **started, char why[NPU_MESSAGE_MAX]);
 // Says what its chip cannot do, and whether GGML_NPU_SOC goes unheeded.
 void device_warn(const npu_settings *settings, const npu_device *device);
+// Not the simulator, the emulator or another of QNN's backends.
+bool device_is_real_npu(const npu_device *device);
 npu_status device_check_process(const npu_device *device);
 
 // Turns the result of a QNN call into a status that has QNN's own words.
