@@ -88,6 +88,8 @@ void *os_library_at(const void *address);
 // Stores the function's address at `function`. False if there is none.
 bool os_library_function(void *library, const char *name, void *function);
 void os_plugin_folder(char folder[NPU_PATH_MAX]);
+// The file of the running program, or nothing.
+void os_program_path(char path[NPU_PATH_MAX]);
 
 // Between these calls, what the process prints is discarded.
 void os_mute(int saved[2]);

@@ -201,6 +201,10 @@ void os_plugin_folder(char folder[NPU_PATH_MAX]) {
     *(slash ? slash : folder) = '\0';
 }
 
+void os_program_path(char path[NPU_PATH_MAX]) {
+    if (!realpath("/proc/self/exe", path)) path[0] = '\0';
+}
+
 void os_mute(int unmuted[2]) {
     fflush(stdout);
     fflush(stderr);

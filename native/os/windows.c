@@ -257,6 +257,12 @@ void os_plugin_folder(char folder[NPU_PATH_MAX]) {
     *(slash ? slash : folder) = '\0';
 }
 
+void os_program_path(char path[NPU_PATH_MAX]) {
+    windows_path wide;
+    wide[GetModuleFileNameW(NULL, wide, NPU_COUNT(wide) - 1)] = L'\0';
+    windows_narrow(wide, path, NPU_PATH_MAX);
+}
+
 void os_mute(int unmuted[2]) {
     fflush(stdout);
     fflush(stderr);
