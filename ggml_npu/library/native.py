@@ -10,9 +10,9 @@ from functools import cache
 from pathlib import Path
 
 from ggml_npu import runtime
-from ggml_npu.errors import Unsupported
+from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.ir.graph import Graph, Op
-from ggml_npu.qnn.target import Target
+from ggml_npu.qnn.target import EMULATOR, Target
 from ggml_npu.wire.recipe import Recipe, write_recipe
 from ggml_npu.wire.records import read_sections
 from ggml_npu.wire.schema import Frame, Section
@@ -91,6 +91,8 @@ def start(device: str | None) -> Started:
         )
     started = runtime.start(word)
     name = started.name
+    if name == EMULATOR:
+        raise NpuError("the emulator runs only ggml's graphs. Choose the device htp, cpu or gpu.")
     kind, soc, vtcm_mb = name.removeprefix("QNN-").encode(), c.c_uint32(), c.c_uint32()
     runtime.check(library().npu_describe_device(kind, c.byref(soc), c.byref(vtcm_mb)))
     return Started(kind, Target.of(name, soc.value, vtcm_mb.value), started.description)
