@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from enum import IntEnum
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,6 +15,7 @@ from ggml_npu.errors import NpuError
 from ggml_npu.wire import schema
 from ggml_npu.wire.records import Record
 
+Mode = schema.Mode
 DEVICES = ("htp", "cpu", "gpu")
 _QNN_VARIABLES = ("GGML_NPU_QNN_DIR", "QAIRT_SDK_ROOT", "QNN_SDK_ROOT")
 _CHECKS = ("npu_describe_chip", "npu_check_entry", "npu_open_bundle", "npu_add_request")
@@ -24,13 +24,6 @@ _ErrorHandler = c.CFUNCTYPE(None, c.c_char_p)
 _OnRefusal = c.CFUNCTYPE(None, c.c_void_p, c.c_char_p)
 _OnWidth = c.CFUNCTYPE(None, c.c_void_p, c.c_int)
 _OnSplit = c.CFUNCTYPE(None, c.POINTER(c.c_void_p), c.c_int)
-
-
-class Mode(IntEnum):
-    RUN = 0
-    COMPILE_ONLY = 1  # QNN executes nothing, so results are meaningless
-    SKIP = 2  # a compute returns at once
-    PLAN_ONLY = 3  # it only adds to `compile_cost`
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,23 @@ CONSTANTS = {
     "WIRE_WINDOWS": (WINDOWS := 32),
     "WIRE_NPU_MB": (NPU_MB := 3584),  # about what the NPU maps for one process
     "WIRE_JOB_MB": (JOB_MB := 2400),  # the compiler's memory that shards are sized for
+    "WIRE_SMALL_CHUNK": (SMALL_CHUNK := 32),  # so many tokens always fit one chunk
+    "WIRE_LARGE_CHUNK": (LARGE_CHUNK := 128),
+    "WIRE_MAGIC": (MAGIC := "ggml-npu"),
+    "WIRE_LABEL_FILE": (LABEL_FILE := "ggml-npu.bundle"),
 }
+# The kinds of file in a cache or a bundle, and the suffix of each.
+SUFFIXES = {
+    "SIGNATURE": "step",
+    "PLAN": "plan",
+    "SHARD": "graph",
+    "PACKAGES": "packages",
+    "SUPPORT": "ops",
+    "LOCK": "lock",
+    "MISS": "request",
+    "UNFINISHED": "unfinished",
+}
+CONSTANTS |= {f"CACHE_{kind}": suffix for kind, suffix in SUFFIXES.items()}
 COUNTERS = (
     *("splits", "dispatches", "compiles", "loads", "compiler_starts", "registrations"),
     *("bytes_copied", "host_us", "execute_us", "compile_us", "load_us", "cpu_splits"),
@@ -70,6 +86,16 @@ class Section(IntEnum):
     TERMS = 25
     WHY_STATIC = 30
     WIDTHS = 31
+
+
+class Mode(IntEnum):
+    """With COMPILE_ONLY, QNN executes nothing, so results are meaningless. With SKIP, a compute
+    returns at once. With PLAN_ONLY, it only adds to the cost."""
+
+    RUN = 0
+    COMPILE_ONLY = 1
+    SKIP = 2
+    PLAN_ONLY = 3
 
 
 class Width(IntEnum):
@@ -169,7 +195,7 @@ class RoleKind(IntEnum):
 
 
 ENUMS = {"FRAME": Frame, "SECTION": Section, "TENSOR": TensorFlag, "PORT": PortKind, "WIDTH": Width}
-ENUMS |= {"VAR": Variable, "SLOT": Slot, "ROLE": RoleKind}
+ENUMS |= {"VAR": Variable, "SLOT": Slot, "ROLE": RoleKind, "NPU": Mode}
 
 DIGEST = Record("npu_digest", "", "uint64_t low, high")
 STATS = Record("wire_stats", "docs/usage.md describes each.", f"uint64_t {', '.join(COUNTERS)}")
@@ -189,6 +215,29 @@ MODEL = Record(
     "npu_digest digest // of its largest weight",
     "uint64_t size // of that weight",
     "char path[1000] // of the file that the weight was mapped from, if any",
+)
+LABEL = Record(
+    "wire_label",
+    "What a bundle was compiled for.",
+    "uint64_t format // first in every version",
+    "npu_digest identity",
+    "uint32_t soc, vtcm_mb, for_hardware, max_nodes",
+    "char device[16], build[64], version[32], compiler[72]",
+    "char forms[1024] // of decoder that it holds, in words",
+    "char cpu_ops[2048]",
+)
+WITNESS = Record(
+    "wire_witness",
+    "What C stores with Python's list of packages, to see whether that still holds.",
+    "npu_digest stamp // of the paths",
+    "npu_digest python // of its folder",
+)
+SAVED = Record(
+    "wire_saved",
+    "A saved compile request is this, a snapshot, then a digest of each of its constants.",
+    "npu_digest identity",
+    "uint32_t tensor_count, constant_count, is_static, reserved",
+    "char form[96]",
 )
 
 # Requests

@@ -42,12 +42,7 @@ typedef struct {
     uint64_t weights, caches;
 } npu_floor;
 
-typedef enum {
-    NPU_RUN,
-    NPU_COMPILE_ONLY, // QNN executes nothing, so results are meaningless
-    NPU_SKIP,         // a compute returns at once
-    NPU_PLAN_ONLY,    // it only adds to the cost
-} npu_mode;
+typedef int npu_mode; // NPU_RUN or another of wire.h
 
 // Called several times a second while a graph compiles, then once with no stage.
 // Returning true cancels the compilation.
@@ -72,6 +67,9 @@ NPU_API void npu_set_mode(npu_mode mode);
 NPU_API void npu_set_progress(npu_progress callback);
 // Drops the compiler's remarks, for a caller that compiles hundreds of small graphs.
 NPU_API void npu_set_quiet(bool is_quiet);
+
+// Says that a person is waiting for answers, so that GGML_NPU_COMPILE=auto need not wait for the compiler.
+NPU_API void npu_set_chat(bool is_chat);
 
 // With a handler, failures inside ggml's calls go to it and not to stderr.
 NPU_API void npu_set_error_handler(void (*handler)(const char *message));

@@ -12,6 +12,18 @@
 #define WIRE_WINDOWS (32)
 #define WIRE_NPU_MB (3584)
 #define WIRE_JOB_MB (2400)
+#define WIRE_SMALL_CHUNK (32)
+#define WIRE_LARGE_CHUNK (128)
+#define WIRE_MAGIC "ggml-npu"
+#define WIRE_LABEL_FILE "ggml-npu.bundle"
+#define CACHE_SIGNATURE "step"
+#define CACHE_PLAN "plan"
+#define CACHE_SHARD "graph"
+#define CACHE_PACKAGES "packages"
+#define CACHE_SUPPORT "ops"
+#define CACHE_LOCK "lock"
+#define CACHE_MISS "request"
+#define CACHE_UNFINISHED "unfinished"
 #define WIRE_COUNTERS(X) X(splits) X(dispatches) X(compiles) X(loads) X(compiler_starts) X(registrations) X(bytes_copied) X(host_us) X(execute_us) X(compile_us) X(load_us) X(cpu_splits)
 
 // What the plugin asks, what the compiler answers, and what both say meanwhile.
@@ -143,6 +155,15 @@ enum {
     ROLE_SCANNED = 12,
 };
 
+// With COMPILE_ONLY, QNN executes nothing, so results are meaningless. With SKIP, a compute returns at
+// once. With PLAN_ONLY, it only adds to the cost.
+enum {
+    NPU_RUN = 0,
+    NPU_COMPILE_ONLY = 1,
+    NPU_SKIP = 2,
+    NPU_PLAN_ONLY = 3,
+};
+
 // Messages and files are runs of sections: this, then `size` bytes, padded to its own size. A reader
 // skips the tags that it does not know, so a format grows by a new one.
 typedef struct {
@@ -184,6 +205,32 @@ typedef struct {
     char path[1000]; // of the file that the weight was mapped from, if any
 } wire_model;
 _Static_assert(sizeof(wire_model) == 1024, "it has no padding");
+
+// What a bundle was compiled for.
+typedef struct {
+    uint64_t format; // first in every version
+    npu_digest identity;
+    uint32_t soc, vtcm_mb, for_hardware, max_nodes;
+    char device[16], build[64], version[32], compiler[72];
+    char forms[1024]; // of decoder that it holds, in words
+    char cpu_ops[2048];
+} wire_label;
+_Static_assert(sizeof(wire_label) == 3296, "it has no padding");
+
+// What C stores with Python's list of packages, to see whether that still holds.
+typedef struct {
+    npu_digest stamp; // of the paths
+    npu_digest python; // of its folder
+} wire_witness;
+_Static_assert(sizeof(wire_witness) == 32, "it has no padding");
+
+// A saved compile request is this, a snapshot, then a digest of each of its constants.
+typedef struct {
+    npu_digest identity;
+    uint32_t tensor_count, constant_count, is_static, reserved;
+    char form[96];
+} wire_saved;
+_Static_assert(sizeof(wire_saved) == 128, "it has no padding");
 
 // A snapshot is an array of these, each after the tensors that it refers to.
 typedef struct {
