@@ -8,7 +8,8 @@ enum { SLOW_MS = 10000, TOKENS_OF_A_TURN = 129 }; // that many need a prompt's g
 static wire_scope scope_of(const npu_provider *provider, signature_match *match) {
     const npu_cache *cache = &provider->cache;
     wire_scope scope = match->signature ? match->scope : (wire_scope){0};
-    scope.for_hardware = cache->device->is_htp && (os_can_have_npu() || provider->runtime->mode == NPU_PLAN_ONLY);
+    bool shares_weights = os_can_have_npu() || cache->device->is_emulated;
+    scope.for_hardware = cache->device->is_htp && (shares_weights || provider->runtime->mode == NPU_PLAN_ONLY);
     if (!cache->bundle.role) return scope;
     if (match->signature) signature_align_windows(match);
     return (wire_scope){scope.signature_size, .is_whole = true, .for_hardware = cache->bundle.label.for_hardware};

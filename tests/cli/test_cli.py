@@ -21,7 +21,7 @@ def test_plugin_path(cli):
 def test_devices(cli):
     listing = json.loads(cli("devices", "--json").stdout)
     available = {device["name"]: device["available"] for device in listing["devices"]}
-    assert available == {"QNN-HTP": True, "QNN-CPU": True, "QNN-GPU": False}
+    assert available == {"QNN-HTP": True, "QNN-CPU": True, "QNN-GPU": False, "NPU-Emulator": True}
     assert listing["selected"] == "QNN-CPU"
     assert (
         "* QNN-HTP  Qualcomm's NPU simulator for SM8650"

@@ -15,7 +15,7 @@ Command = Callable[..., None]
 
 # Each flag sets the variable GGML_NPU_<NAME>, which the plugin alone interprets.
 _SETTINGS = {
-    "device": ("auto|htp|cpu|gpu", "The QNN device."),
+    "device": ("auto|htp|cpu|gpu|emulator", "The QNN device, or the NPU's arithmetic in NumPy."),
     "soc": ("NAME", 'The SoC to compile for, such as SM8750 or "X Elite".'),
     "vtcm-mb": ("N", "The NPU's own memory to compile for."),
     "power": ("burst|balanced|saver", "The vote for the NPU's clocks."),
