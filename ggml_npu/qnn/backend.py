@@ -13,13 +13,14 @@ import numpy as np
 
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.ir.graph import Array, Graph, Op, Value
-from ggml_npu.qnn import abi
+from ggml_npu.qnn import abi, chips
 from ggml_npu.qnn.estimate import MEGAHERTZ, Estimate
 from ggml_npu.qnn.marshal import Loaded, Marshal
 from ggml_npu.qnn.system import spill_size
 from ggml_npu.qnn.target import Target
 
 OPTIMIZATION_LEVEL = 3
+_FIRST_TO_SHARE_WEIGHTS = 73  # of the NPU's architectures
 _HARMLESS = "unexpected GraphHtpSettings option"  # QAIRT 2.51 logs this for every graph
 _format = c.CFUNCTYPE(c.c_int, c.c_void_p, c.c_size_t, c.c_void_p, c.c_void_p)(
     ("PyOS_vsnprintf", c.pythonapi)
@@ -82,7 +83,8 @@ class Backend:
         """
         common = _common_weights(graphs.values())
         for_npu = self.target.is_htp and for_hardware
-        context, shares = self._context(for_npu, share=for_npu and bool(common))
+        wants_sharing = for_npu and bool(common) and can_share_weights(self.target)
+        context, shares = self._context(for_npu, wants_sharing)
         try:
             create = partial(self._call, "tensorCreateContextTensor", context)
             owner = Marshal(Graph((), (), ()), create, prefix="_w")
@@ -101,9 +103,7 @@ class Backend:
                 estimates.append(self._finalize(handle))
             binary = self._binary(context)
             spilled = spill_size(self._library.parent, binary) if self.target.is_htp else 0
-            return Compiled(
-                binary, ids, estimates, spilled, for_npu and bool(common) and not shares
-            )
+            return Compiled(binary, ids, estimates, spilled, wants_sharing and not shares)
         finally:
             self._functions["contextFree"](context, None)
 
@@ -179,6 +179,12 @@ class Backend:
         message = " ".join(text.value.decode(errors="replace").replace("<E>", "").split())
         if _HARMLESS not in message:
             self._errors.append(message)
+
+
+def can_share_weights(target: Target) -> bool:
+    """Between an NPU's graphs. The x86 compiler also shares them for chips that cannot."""
+    chip = chips.find(target.soc)
+    return not chip or chip.architecture >= _FIRST_TO_SHARE_WEIGHTS
 
 
 def _common_weights(graphs: Iterable[Graph]) -> list[Value]:
