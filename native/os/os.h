@@ -14,12 +14,14 @@
 #define OS_QNN_LIBRARY_FORMAT "%s/Qnn%s.dll"
 #define OS_PATH_SEPARATOR ";"
 #define OS_MUST_FREE_HTP true // or else it aborts as the process exits
+#define OS_SIGNS_SKELETONS true // with a catalogue that lies beside each
 #define OS_NPU_ADVICE "Update the NPU's driver"
 #else
 #define OS_FASTRPC "libcdsprpc.so"
 #define OS_QNN_LIBRARY_FORMAT "%s/libQnn%s.so"
 #define OS_PATH_SEPARATOR ":"
 #define OS_MUST_FREE_HTP false
+#define OS_SIGNS_SKELETONS false
 #define OS_NPU_ADVICE "Check that you may open /dev/fastrpc-cdsp"
 #endif
 
@@ -33,10 +35,12 @@ npu_status os_open_fastrpc(void **library);
 // The interpreter of the environment that the plugin is installed in, or else a name for PATH.
 void os_find_python(char python[NPU_PATH_MAX]);
 
+// The function runs as the process exits, before the clean-up of any library that is loaded by now.
+void os_before_exit(void (*function)(void));
+
 // Begins a function that runs as the process exits. On Windows a DLL's destructors come too late for
 // that: its other threads are gone by then, and so is QNN.
 #ifdef _WIN32
-void os_before_exit(void (*function)(void));
 #define OS_AT_EXIT(name)                                                             \
     static void name(void);                                                          \
     __attribute__((constructor)) static void name##_later(void) { os_before_exit(name); } \
@@ -52,6 +56,7 @@ typedef struct {
 
 void os_mutex_init(os_mutex *mutex);
 void os_lock(os_mutex *mutex);
+bool os_try_lock(os_mutex *mutex);
 void os_unlock(os_mutex *mutex);
 // Gives up a lock that is held once, until os_wake or for a fraction of a second.
 void os_wait(os_mutex *mutex);

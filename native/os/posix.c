@@ -41,6 +41,7 @@ void os_mutex_init(os_mutex *mutex) {
 }
 
 void os_lock(os_mutex *mutex) { pthread_mutex_lock(&((lock *)mutex)->mutex); }
+bool os_try_lock(os_mutex *mutex) { return pthread_mutex_trylock(&((lock *)mutex)->mutex) == 0; }
 void os_unlock(os_mutex *mutex) { pthread_mutex_unlock(&((lock *)mutex)->mutex); }
 void os_wake(os_mutex *mutex) { pthread_cond_broadcast(&((lock *)mutex)->condition); }
 
@@ -67,6 +68,7 @@ void os_thread_join(os_thread *thread) {
     if (thread->handle) pthread_join((pthread_t)thread->handle, NULL);
 }
 
+void os_before_exit(void (*function)(void)) { atexit(function); }
 void os_after_fork(void (*in_child)(void)) { pthread_atfork(NULL, NULL, in_child); }
 
 size_t os_core_count(void) {

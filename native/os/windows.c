@@ -55,6 +55,7 @@ void os_mutex_init(os_mutex *mutex) {
 }
 
 void os_lock(os_mutex *mutex) { EnterCriticalSection(&((lock *)mutex)->section); }
+bool os_try_lock(os_mutex *mutex) { return TryEnterCriticalSection(&((lock *)mutex)->section); }
 void os_unlock(os_mutex *mutex) { LeaveCriticalSection(&((lock *)mutex)->section); }
 void os_wake(os_mutex *mutex) { WakeAllConditionVariable(&((lock *)mutex)->condition); }
 void os_wait(os_mutex *mutex) { SleepConditionVariableCS(&((lock *)mutex)->condition, &((lock *)mutex)->section, WINDOWS_TICK_MS); }

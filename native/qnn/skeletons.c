@@ -14,12 +14,19 @@ typedef struct {
     bool found;
 } search;
 
+enum { FIRST_WITH_CATALOGUE = 73 };
+
+static bool is_signed(const char *folder, unsigned architecture) {
+    char catalogue[NPU_PATH_MAX];
+    if (!OS_SIGNS_SKELETONS || architecture < FIRST_WITH_CATALOGUE) return true;
+    return NPU_FORMAT(catalogue, "%s/libqnnhtpv%u.cat", folder, architecture) && os_exists(catalogue);
+}
+
 static void visit_file(const char *folder, const char *name, void *state) {
     search *wanted = state;
     unsigned architecture;
     int end = 0;
-    (void)folder;
-    if (sscanf(name, "libQnnHtpV%3uSkel.so%n", &architecture, &end) == 1 && end && !name[end])
+    if (sscanf(name, "libQnnHtpV%3uSkel.so%n", &architecture, &end) == 1 && end && !name[end] && is_signed(folder, architecture))
         wanted->found |= !wanted->architecture || wanted->architecture == architecture;
 }
 
@@ -67,4 +74,15 @@ bool skeletons_found(uint32_t architecture) {
         rest = rest[length] ? rest + length + 1 : NULL;
     }
     return wanted.found;
+}
+
+bool skeletons_are_bypassed(uint32_t architecture, const char *logged) {
+    if (strstr(logged, "qnn_open failed") || strstr(logged, "Unable to load lib")) return true;
+    return OS_SIGNS_SKELETONS && !skeletons_found(architecture);
+}
+
+void skeletons_warn_of_bypass(uint32_t architecture) {
+    npu_note("warning: libQnnHtpV%uSkel.so did not load, so the driver's older QNN is in use, and some ops may stay on "
+             "the CPU. Put that file and its .cat file beside QNN's libraries, update the NPU's driver, and run "
+             "\"ggml-npu cache clear\".", architecture);
 }
