@@ -138,6 +138,7 @@ static npu_status create(const npu_settings *settings, npu_device_kind kind, npu
     qnn_htp_device_option soc = {.soc_before_2_47 = device->soc, .soc = device->soc};
     const qnn_config *options[] = {&(qnn_config){.custom = &soc}, NULL};
     qnn_error error = api->device_create(device->log, device->soc ? options : NULL, &device->handle);
+    device->bypasses_skeleton = !error && device->has_fastrpc && skeletons_are_bypassed(device->architecture, logged);
     return qnn_check(error, "open the NPU");
 }
 
@@ -223,6 +224,7 @@ void device_warn(const npu_settings *settings, const npu_device *device) {
     const npu_soc *chip = device->is_htp ? chips_numbered(device->soc) : NULL;
     npu_status ignored = check_named_chip(settings, device);
     if (ignored) npu_note("%s", ignored->message);
+    if (device->bypasses_skeleton) skeletons_warn_of_bypass(device->architecture);
     if (settings_use_integers(settings)) return;
     if (chip && !chip->has_fp16)
         npu_note("%s has no fp16, so models stay on ggml's CPU unless they are compiled with GGML_NPU_WEIGHTS=int8.", chip->name);
@@ -235,6 +237,7 @@ bool device_is_real_npu(const npu_device *device) {
 }
 
 npu_status device_check_process(const npu_device *device) {
+    if (device->is_shut_down) return npu_fail("this process is exiting, and %s has been closed", device->name);
     if (!device->is_forked) return NPU_OK;
     return npu_fail("this process was forked from one that had started %s, and QNN does not survive a fork. Fork "
                     "before the plugin is loaded, or start a new process", device->name);

@@ -20,6 +20,8 @@ typedef struct {
     void *log, *backend, *handle;
     npu_device_kind kind;
     bool started, has_loaded;
+    bool is_shut_down;      // the process is exiting
+    bool bypasses_skeleton; // see skeletons.h
     bool is_forked; // this process is a copy of the one in which QNN's threads run
 
     // For the other files of this folder.
