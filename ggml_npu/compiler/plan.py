@@ -23,6 +23,7 @@ from ggml_npu.ir.text import data_text, graph_text
 from ggml_npu.partition import pieces
 from ggml_npu.partition.cost import Cost, compiled_size, weights_of
 from ggml_npu.partition.shards import Budget, Sharding, layer_places, shard
+from ggml_npu.qnn.backend import can_share_weights
 from ggml_npu.qnn.target import Numerics
 from ggml_npu.quant.forms import ChosenForms
 from ggml_npu.shapes.buckets import CHUNKS, buckets, snapshot_for
@@ -199,7 +200,8 @@ class _Planner:
 
     def _context_key(self, piece: pieces.Piece, bucket: Bucket, digest: bytes) -> Hashable:
         """Graphs lie together to share weights. Apart, only those that run are compiled."""
-        if self._target.is_htp and not self._scope.for_hardware:
+        shares = self._scope.for_hardware and can_share_weights(self._target)
+        if self._target.is_htp and not shares:
             return digest
         if piece.is_apart:
             return bucket.windows
