@@ -216,3 +216,31 @@ def watch_widths(on_width: Callable[[int, schema.Width], None]) -> Iterator[None
         yield
     finally:
         library().npu_watch_widths(None)
+
+
+@contextlib.contextmanager
+def learning() -> Iterator[None]:
+    """In `Mode.COMPILE_ONLY`, ggml's CPU computes a model's first batch to find its scales."""
+    library().npu_set_learning(True)
+    try:
+        yield
+    finally:
+        library().npu_set_learning(False)
+
+
+def measure_error(
+    actual: Any, expected: Any, tokens: int, is_fp16: bool, forgives: bool = False, bits: int = 0
+) -> float:
+    """The error that the first run's check finds in a result, given as two arrays of rows.
+
+    It `forgives` one token in eight, unless its error is gross. `bits` are a quantised type's.
+    """
+    ours, theirs = (each.astype("float32", order="C") for each in (actual, expected))
+    length, error = theirs.shape[-1], c.c_double()
+    function = library().npu_measure_error
+    function.restype = c.c_char_p
+    addresses = (c.c_void_p(each.ctypes.data) for each in (ours, theirs))
+    counts = map(c.c_int64, (theirs.size // length, length, tokens))
+    flags = map(c.c_bool, (is_fp16, forgives))
+    check(function(*addresses, *counts, bits, *flags, c.byref(error)))
+    return error.value

@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from gguf import GGML_QUANT_SIZES
 
 from ggml_npu.ir.graph import Array, Deferred, Shape
 
-__all__ = ["Node", "Stored", "Tensor", "Type", "block_of"]
+__all__ = ["Node", "Seen", "Stored", "Tensor", "Type", "block_of"]
 
 
 class Type(IntEnum):
@@ -81,6 +81,15 @@ class Stored(Deferred):
         return f"#{self.digest.hex()}[{self.offset}:{self.offset + self.size}]"
 
 
+class Seen(NamedTuple):
+    """What ggml's CPU has met in a tensor. `wire.schema.SEEN` describes each field."""
+
+    peak: float = 0
+    quiet: float = 0
+    inner: float = 0
+    has_infinities: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """A view is a root, an offset and strides. It sees what was last written to that root."""
@@ -95,6 +104,7 @@ class Tensor:
     sources: tuple["Tensor | None", ...] = field(default=(), repr=False)
     params: bytes = field(default=b"", repr=False)
     as_bits: bool = False  # its float32 values travel as int32, which no device rounds
+    seen: Seen = Seen()  # noqa: RUF009  (it is a tuple). Zeros until the CPU has stood in.
     # These describe roots.
     constant: bool = False
     kept: bool = False  # what the graph writes to it must reach memory

@@ -1,6 +1,6 @@
 """A plan: the programs that run a snapshot, and the shards that hold their graphs."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 
@@ -10,9 +10,9 @@ from ggml_npu.ir.graph import Shape, Value
 from ggml_npu.ir.snapshot import Tensor
 from ggml_npu.wire import schema
 from ggml_npu.wire.records import Bytes, write_sections
-from ggml_npu.wire.schema import PortKind, Section, Width
+from ggml_npu.wire.schema import FloatArg, PortKind, Section, Width
 
-__all__ = ["ROTATION", "Bucket", "Call", "Plan", "Port", "PortKind", "Program", "Shard"]
+__all__ = ["ROTATION", "Base", "Bucket", "Call", "Plan", "Port", "PortKind", "Program", "Shard"]
 
 ROTATION = np.dtype(
     [(field.name, "<f4" if field.type == "float" else "<i4") for field in schema.ROTATION.fields]
@@ -33,6 +33,19 @@ class Port:
     fill: int = 0
     args: Sequence[int] = ()
     table: bytes = b""
+    # Only float32 has these. See `schema.FloatArg`.
+    exponent: int = 0
+    is_watched: bool = False
+    base: "Base | None" = None
+
+
+@dataclass(frozen=True)
+class Base:
+    """What the host adds to an output, in float32: an input's elements from `start` on."""
+
+    input: Value
+    start: int
+    rows: Value | None  # an input that picks among them
 
 
 @dataclass(frozen=True)
@@ -83,6 +96,7 @@ class Plan:
     head_size: int = 0
     why_static: str = ""  # if a model's graph has no signature
     widths: Sequence[tuple[int, Width]] = ()  # by the index of a tensor
+    refusal: str = ""  # why its one node cannot run on the device
     cut: int = 0  # the first so many nodes need a plan of their own
 
     def write(self) -> list[Bytes]:
@@ -97,6 +111,7 @@ class Plan:
             ),
             (Section.TITLE, self.title.encode()),
             (Section.WHY_STATIC, self.why_static.encode()),
+            (Section.REFUSAL, self.refusal.encode()),
             (Section.WIDTHS, [schema.WIDTH.pack(tensor=t, width=w) for t, w in self.widths]),
             (Section.SHARDS, list(map(_write_shard, self.shards, starts))),
             (Section.PROGRAMS, [header for header, _, _ in programs]),
@@ -123,10 +138,13 @@ def _write_call(call: Call) -> bytes:
 
 def _write_program(program: Program) -> tuple[bytes, bytes, bytes]:
     ports, tables = [], b""
+    numbers = {port.value: number for number, port in enumerate(program.inputs)}
     for position, port in enumerate([*program.inputs, *program.outputs]):
         if port.table:
             port = replace(port, args=(len(tables), len(port.table)))
             tables += port.table
+        if port.exponent or port.is_watched or port.base:
+            port = replace(port, args=_float_args(port, numbers))
         ports.append(_write_port(port, position >= len(program.inputs)))
     header = schema.PROGRAM.pack(
         port_count=len(ports),
@@ -135,6 +153,17 @@ def _write_program(program: Program) -> tuple[bytes, bytes, bytes]:
         call_count=len(program.calls),
     )
     return header, b"".join(ports), tables
+
+
+def _float_args(port: Port, inputs: Mapping[Value, int]) -> list[int]:
+    args = [0] * len(FloatArg)
+    args[FloatArg.EXPONENT] = port.exponent
+    args[FloatArg.WATCHED] = int(port.is_watched)
+    if base := port.base:
+        args[FloatArg.BASE] = inputs[base.input] + 1
+        args[FloatArg.BASE_ROWS] = inputs[base.rows] + 1 if base.rows else 0
+        args[FloatArg.BASE_START] = base.start
+    return args
 
 
 def _write_port(port: Port, is_output: bool) -> bytes:

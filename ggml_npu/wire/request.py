@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from ggml_npu.errors import Unsupported
-from ggml_npu.ir.snapshot import Stored, Tensor, Type
+from ggml_npu.ir.snapshot import Seen, Stored, Tensor, Type
 from ggml_npu.wire import schema
 from ggml_npu.wire.records import Bytes, read_sections, text_of
 from ggml_npu.wire.schema import Section, TensorFlag
@@ -32,6 +32,7 @@ def read_snapshot(request: Bytes) -> list[Tensor]:
     """A dry run lists no constants."""
     sections = dict(read_sections(request))
     constants = iter(schema.CONSTANT.unpack_all(sections.get(Section.CONSTANTS, b"")))
+    seen = [Seen(**vars(each)) for each in schema.SEEN.unpack_all(sections.get(Section.SEEN, b""))]
     tensors: list[Tensor] = []
     for index, it in enumerate(schema.TENSOR.unpack_all(sections[Section.TENSORS])):
         try:
@@ -48,6 +49,7 @@ def read_snapshot(request: Bytes) -> list[Tensor]:
             op=text_of(it.op),
             sources=tuple(tensors[i] if i >= 0 else None for i in it.sources),
             params=it.params,
+            seen=seen[index] if seen else Seen(),
             constant=bool(it.flags & TensorFlag.CONSTANT),
             kept=bool(it.flags & TensorFlag.KEPT),
             persistent=bool(it.flags & TensorFlag.PERSISTENT),

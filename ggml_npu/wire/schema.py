@@ -17,6 +17,8 @@ CONSTANTS = {
     "WIRE_LANES": (LANES := 4),
     "WIRE_WINDOWS": (WINDOWS := 32),
     "WIRE_NPU_MB": (NPU_MB := 3584),  # about what the NPU maps for one process
+    # Half of fp16's range, so that a sum within it shows that neither of its terms overflowed.
+    "WIRE_WATCH_LIMIT": (WATCH_LIMIT := 32768),
     "WIRE_JOB_MB": (JOB_MB := 2400),  # the compiler's memory that shards are sized for
     "WIRE_SMALL_CHUNK": (SMALL_CHUNK := 32),  # so many tokens always fit one chunk
     "WIRE_LARGE_CHUNK": (LARGE_CHUNK := 128),
@@ -32,6 +34,7 @@ SUFFIXES = {
     "SUPPORT": "ops",
     "LOCK": "lock",
     "MISS": "request",
+    "LEARNED": "learned",
     "UNFINISHED": "unfinished",
 }
 CONSTANTS |= {f"CACHE_{kind}": suffix for kind, suffix in SUFFIXES.items()}
@@ -86,6 +89,9 @@ class Section(IntEnum):
     TERMS = 25
     WHY_STATIC = 30
     WIDTHS = 31
+    SEEN = 40
+    LESSONS = 41
+    REFUSAL = 42
 
 
 class Mode(IntEnum):
@@ -120,7 +126,8 @@ class PortKind(IntEnum):
     """VIEW has the span's elements, and RANGE its bytes as they lie. INDEX has row numbers as
     int32, checked and moved into a window. ROWS is an output whose rows go where the `other` span
     says. ROTARY has cosines, then sines, of the span's positions. BLANK has zeros, since QNN wants
-    every graph to have an input. SCRATCH passes from one call to a later one, and has no span."""
+    every graph to have an input. SCRATCH passes from one call to a later one, and has no span.
+    PEAKS is an output of magnitudes with no span, and a wire_limit for each in the table."""
 
     VIEW = 0
     RANGE = 1
@@ -129,6 +136,20 @@ class PortKind(IntEnum):
     ROTARY = 4
     BLANK = 5
     SCRATCH = 6
+    PEAKS = 7
+
+
+class FloatArg(IntEnum):
+    """The `args` of a VIEW or of ROWS in float32. The device has the span's values over two to the
+    EXPONENT. Of an input that is WATCHED, none may exceed WIRE_WATCH_LIMIT there. An output with a
+    BASE, which is an input's number plus 1, is added to that input's elements from BASE_START on.
+    With BASE_ROWS, likewise, it is added to the rows of them which that input lists."""
+
+    WATCHED = 0
+    EXPONENT = 1
+    BASE = 2
+    BASE_ROWS = 3
+    BASE_START = 4
 
 
 class Variable(IntEnum):
@@ -195,7 +216,7 @@ class RoleKind(IntEnum):
 
 
 ENUMS = {"FRAME": Frame, "SECTION": Section, "TENSOR": TensorFlag, "PORT": PortKind, "WIDTH": Width}
-ENUMS |= {"VAR": Variable, "SLOT": Slot, "ROLE": RoleKind, "NPU": Mode}
+ENUMS |= {"VAR": Variable, "SLOT": Slot, "ROLE": RoleKind, "NPU": Mode, "FLOAT": FloatArg}
 
 DIGEST = Record("npu_digest", "", "uint64_t low, high")
 STATS = Record("wire_stats", "docs/usage.md describes each.", f"uint64_t {', '.join(COUNTERS)}")
@@ -266,6 +287,21 @@ SCOPE = Record(
     "uint32_t many_outputs, windows[2]",
     "uint32_t for_hardware // the simulator cannot load graphs that share their weights",
     "uint32_t is_whole // every window, with few outputs and with many",
+)
+
+SEEN = Record(
+    "wire_seen",
+    "What ggml's CPU has met in a tensor, or zeros. A request has one for each tensor, or none.",
+    "float peak // the largest finite magnitude",
+    "float quiet // the root mean square of its quietest row that is not all zeros",
+    "float inner // the largest magnitude inside its op, such as that of attention's scores",
+    "uint32_t has_infinities // or numbers so low that they stand for one",
+)
+LESSON = Record(
+    "wire_lesson",
+    "What is stored of a model's node, in the order of the keys. See native/check/learned.c.",
+    "uint64_t key",
+    "wire_seen seen",
 )
 
 # Signatures
@@ -351,7 +387,7 @@ PORT = Record(
     "uint32_t converts // the port holds float32 (1) or 16-bit codes (2), whatever the span's type",
     "uint32_t fill // an element for where the port is larger than the span",
     "int64_t ne[4], nb[4] // the port's bytes, along the span's axes",
-    "int64_t args[5] // a RANGE's offset, a ROTARY's start in the table, or an INDEX's window",
+    "int64_t args[5] // a RANGE's offset, a start in the table, a FLOAT_ argument, or an INDEX's window",
 )
 ROTATION = Record(
     "wire_rotation",
@@ -359,6 +395,13 @@ ROTATION = Record(
     "float frequency, magnitude",
     "int32_t section // which of a token's positions it turns with",
     "int32_t factor // which element of `other` divides it",
+)
+LIMIT = Record(
+    "wire_limit",
+    "For one element of a PEAKS port. Outside it, the run's results are not committed.",
+    "float least, most",
+    "int32_t tensor // if not WIRE_NONE, the magnitude times `factor` is this one's `inner`",
+    "float factor",
 )
 COST = Record(
     "wire_cost",

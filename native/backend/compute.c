@@ -16,7 +16,7 @@ typedef struct {
     const ggml_graph *graph;
     npu_route *route;
     size_t done;      // nodes whose results are committed
-    bool used_cpu;
+    npu_stand_in cpu;
 } split;
 
 typedef struct {
@@ -34,18 +34,16 @@ static npu_status run_chunks(void *state) {
     return NPU_OK;
 }
 
-// A part that is due for a check needs its snapshot.
-static npu_status run_part(split *it, const npu_part *part, const npu_plan *plan, const npu_snapshot *s) {
+// With no snapshot, the part must be trusted, and an overflow is the caller's to deal with.
+static npu_status run_part(split *it, const npu_part *part, const npu_plan *plan, bool has_snapshot) {
     it->runtime->floor.weights += part->floor.weights;
     it->runtime->floor.caches += part->floor.caches;
     uint64_t before = it->runtime->commits;
     part_run run = {it, part, plan, false};
     npu_batch batch = {it->provider, plan, &part->match};
-    npu_status status = check_recall(&batch);
-    if (!status && s && check_is_due(&batch))
-        status = check_run(&batch, s, &it->runner->cpu, it->runner->chunks.abort, run_chunks, &run);
-    else if (!status)
-        status = run_chunks(&run);
+    bool is_trusted = !has_snapshot || check_verdict(&batch) == VERDICT_TRUSTED;
+    npu_status status = is_trusted ? run_chunks(&run) : check_run(&batch, &it->cpu, run_chunks, &run);
+    if (npu_is(status, NPU_OVERFLOW) && has_snapshot) status = stand_in_for_overflow(&it->cpu);
     const char *changes = run.is_complete ? "That run has written those results."
                         : it->done ? "Earlier parts of that run have written their results."
                         : it->runtime->commits > before ? "That run has written the cache rows of its earlier chunks, and no result."
@@ -63,10 +61,19 @@ static bool is_ready(const split *it) {
         npu_want want = chunks_want(&each->match);
         if (!plan || !plan_is_loaded(it->runtime, plan, &want)) return false;
         if (each->match.signature && !batch_is_usual((batch_view){&each->match, route->tensors.items + each->first})) return false;
-        if (check_is_due(&(npu_batch){it->provider, plan, &each->match})) return false;
+        if (check_verdict(&(npu_batch){it->provider, plan, &each->match}) != VERDICT_TRUSTED) return false;
         plan->name.runner = it->runner;
     }
     return true;
+}
+
+static npu_status run_route(split *it) {
+    const npu_route *route = it->route;
+    for (const npu_part *part = route->parts.items; part < route->parts.items + route->parts.count; part++) {
+        NPU_TRY(run_part(it, part, resident_find(it->runtime, part->key), false));
+        it->done = part->end;
+    }
+    return NPU_OK;
 }
 
 // A new one
@@ -112,18 +119,20 @@ static void add_cost(wire_cost *cost, npu_plan *plan) {
     plan->is_costed = true;
 }
 
-static npu_status run_on_cpu(split *it, size_t end) {
+static npu_status run_while_compiling(split *it) {
     npu_runner *runner = it->runner;
     if (!runner->is_on_cpu) {
         npu_note("ggml's CPU computes while the graphs for %s compile in the background.", it->runtime->chosen->name);
         runner->is_on_cpu = true, runner->awaited = runner->snapshot.weights_digest;
     }
-    it->runtime->counters.cpu_splits += !it->used_cpu;
-    it->used_cpu = true;
-    uint64_t start = os_now_us();
-    npu_status status = cpu_compute(&runner->cpu, it->graph, &runner->snapshot, it->done, end, runner->chunks.abort);
-    runner->cpu_us += os_now_us() - start;
-    return status;
+    return stand_in_compute(&it->cpu);
+}
+
+static npu_status run_without_plan(split *it, npu_status why) {
+    bool is_final = why->code == NPU_INVALID || why->code == NPU_ABORTED || why->code == NPU_RESTARTED;
+    if (is_final || it->runtime->mode != NPU_RUN || it->provider->cache.bundle.misfit[0]) return why;
+    NPU_TRY(stand_in_allow(&it->cpu, why, npu_hash((npu_digest){0}, why->message, strlen(why->message))));
+    return stand_in_compute(&it->cpu);
 }
 
 // Runs as many nodes as one plan can hold, and says where it stopped.
@@ -135,13 +144,17 @@ static npu_status run_next(split *it, size_t *end) {
         NPU_TRY(snapshot_range(s, it->done, *end, provider_identity(it->provider)));
         lookup = (npu_lookup){.runner = runner, .abort = runner->chunks.abort};
         npu_status status = lookup_plan(it->provider, runner->signatures, s, &lookup);
-        if (npu_is(status, NPU_PENDING)) return run_on_cpu(it, *end);
+        it->cpu.signature = lookup.match.signature;
+        it->cpu.first = it->done;
+        it->cpu.end = *end;
+        if (npu_is(status, NPU_PENDING)) return run_while_compiling(it);
         if (npu_is(status, NPU_MISSING)) return bundle_request_report(it->provider, s, &lookup);
-        NPU_TRY(status);
+        if (status) return run_without_plan(it, status);
         if (!lookup.cut) break;
         if (lookup.cut >= *end - it->done) return npu_fail("a compiled graph is damaged. Clear the cache.");
         *end = it->done + lookup.cut;
     }
+    if (lookup.plan->refusal[0]) return run_without_plan(it, npu_fail("%s", lookup.plan->refusal));
     tell_widths(it->runtime, s, lookup.plan);
     if (it->runtime->mode == NPU_PLAN_ONLY) return add_cost(&it->runtime->cost, lookup.plan), NPU_OK;
     if (it->provider->cache.bundle.role == BUNDLE_WRITING) NPU_TRY(bundle_request_record_form(it->provider, s));
@@ -151,18 +164,18 @@ static npu_status run_next(split *it, size_t *end) {
     }
     lookup_ahead(it->provider, s, &lookup);
     NPU_TRY(add_part(it->route, s, &lookup, *end));
-    return run_part(it, &it->route->parts.items[it->route->parts.count - 1], lookup.plan, s);
+    return run_part(it, &it->route->parts.items[it->route->parts.count - 1], lookup.plan, true);
 }
 
-// After a restart of the NPU, this goes on with the part that failed.
+// After a restart of the NPU or an overflow, this goes on with the part that failed.
 static npu_status run_rest(void *state) {
     split *it = state;
     npu_route *route = it->route;
     bool is_whole = !it->done && it->runtime->mode != NPU_PLAN_ONLY;
     if (is_whole && is_ready(it)) {
-        for (const npu_part *part = route->parts.items; part < route->parts.items + route->parts.count; it->done = part++->end)
-            NPU_TRY(run_part(it, part, resident_find(it->runtime, part->key), NULL));
-        return NPU_OK;
+        npu_status status = run_route(it);
+        if (!npu_is(status, NPU_OVERFLOW)) return status;
+        is_whole = false;
     }
 
     route->uid = route->parts.count = route->tensors.count = 0;
@@ -175,7 +188,7 @@ static npu_status run_rest(void *state) {
         end = count - it->done > most ? it->done + most : count;
         NPU_TRY(run_next(it, &end));
     }
-    route->uid = is_whole && !it->used_cpu ? it->graph->uid : 0;
+    route->uid = is_whole && !it->cpu.has_stood_in ? it->graph->uid : 0;
     return NPU_OK;
 }
 
@@ -195,8 +208,10 @@ npu_status compute_graph(npu_runner *runner, const ggml_graph *graph) {
     if (status) return npu_fail("%s.", status->message);
     uint64_t start = trace_now(&runtime->trace);
     split it = {runner, runtime, provider, graph, .route = &runner->routes[graph->uid % NPU_COUNT(runner->routes)]};
+    it.cpu = (npu_stand_in){provider, &runner->cpu, runner->chunks.abort, graph, .snapshot = &runner->snapshot};
     status = execute_with_recovery(runtime->chosen, run_rest, &it);
     if (runtime->mode != NPU_RUN) clear_indices(graph);
+    runner->cpu_us = runner->cpu.us;
     trace_span(&runtime->trace, "split", start);
     return status;
 }

@@ -20,6 +20,8 @@ typedef enum {
     NPU_RESTARTED, // the NPU did, which ends every context
     NPU_ABORTED,   // the host asked to stop
     NPU_PENDING,   // a graph is compiling in the background
+    NPU_INVALID,   // the user's settings are at fault, so ggml's CPU does not stand in
+    NPU_OVERFLOW,  // values left the range that the device computes in
 } npu_code;
 
 // The message comes first, so Python reads a status as a string.
@@ -64,6 +66,8 @@ NPU_API void npu_get_last_bucket(wire_bucket *bucket);
 NPU_API void npu_watch_widths(void (*on_width)(const void *tensor, int width)); // of each plan that is looked up
 NPU_API void npu_get_floor(npu_floor *floor);
 NPU_API void npu_set_mode(npu_mode mode);
+// While it only compiles, ggml's CPU computes each model's first batch, to find the scales that it needs.
+NPU_API void npu_set_learning(bool learns);
 NPU_API void npu_set_progress(npu_progress callback);
 // Drops the compiler's remarks, for a caller that compiles hundreds of small graphs.
 NPU_API void npu_set_quiet(bool is_quiet);
@@ -79,6 +83,10 @@ NPU_API void npu_watch(void (*on_refusal)(const void *node, const char *reason),
                        void (*on_split)(const void *nodes, int count));
 
 // Bundles and checks.
+
+// What the first run's check makes of one result. check/difference.h explains the arguments.
+NPU_API npu_status npu_measure_error(const float *actual, const float *expected, int64_t rows, int64_t length,
+                                     int64_t tokens, int bits, bool is_fp16, bool forgives, double *error);
 
 typedef struct {
     uint64_t soc, vtcm_mb, architecture, has_fastrpc, has_skeleton;

@@ -11,6 +11,7 @@
 #define WIRE_LANES (4)
 #define WIRE_WINDOWS (32)
 #define WIRE_NPU_MB (3584)
+#define WIRE_WATCH_LIMIT (32768)
 #define WIRE_JOB_MB (2400)
 #define WIRE_SMALL_CHUNK (32)
 #define WIRE_LARGE_CHUNK (128)
@@ -23,6 +24,7 @@
 #define CACHE_SUPPORT "ops"
 #define CACHE_LOCK "lock"
 #define CACHE_MISS "request"
+#define CACHE_LEARNED "learned"
 #define CACHE_UNFINISHED "unfinished"
 #define WIRE_COUNTERS(X) X(splits) X(dispatches) X(compiles) X(loads) X(compiler_starts) X(registrations) X(bytes_copied) X(host_us) X(execute_us) X(compile_us) X(load_us) X(cpu_splits)
 
@@ -69,6 +71,9 @@ enum {
     SECTION_TERMS = 25,
     SECTION_WHY_STATIC = 30,
     SECTION_WIDTHS = 31,
+    SECTION_SEEN = 40,
+    SECTION_LESSONS = 41,
+    SECTION_REFUSAL = 42,
 };
 
 // Its bytes are baked in; what the graph writes to it must reach memory; it outlives that.
@@ -81,7 +86,8 @@ enum {
 // VIEW has the span's elements, and RANGE its bytes as they lie. INDEX has row numbers as int32,
 // checked and moved into a window. ROWS is an output whose rows go where the `other` span says. ROTARY
 // has cosines, then sines, of the span's positions. BLANK has zeros, since QNN wants every graph to
-// have an input. SCRATCH passes from one call to a later one, and has no span.
+// have an input. SCRATCH passes from one call to a later one, and has no span. PEAKS is an output of
+// magnitudes with no span, and a wire_limit for each in the table.
 enum {
     PORT_VIEW = 0,
     PORT_RANGE = 1,
@@ -90,6 +96,7 @@ enum {
     PORT_ROTARY = 4,
     PORT_BLANK = 5,
     PORT_SCRATCH = 6,
+    PORT_PEAKS = 7,
 };
 
 // What integer arithmetic made of a matrix or a cache, or of a node that it left wider.
@@ -162,6 +169,18 @@ enum {
     NPU_COMPILE_ONLY = 1,
     NPU_SKIP = 2,
     NPU_PLAN_ONLY = 3,
+};
+
+// The `args` of a VIEW or of ROWS in float32. The device has the span's values over two to the
+// EXPONENT. Of an input that is WATCHED, none may exceed WIRE_WATCH_LIMIT there. An output with a
+// BASE, which is an input's number plus 1, is added to that input's elements from BASE_START on. With
+// BASE_ROWS, likewise, it is added to the rows of them which that input lists.
+enum {
+    FLOAT_WATCHED = 0,
+    FLOAT_EXPONENT = 1,
+    FLOAT_BASE = 2,
+    FLOAT_BASE_ROWS = 3,
+    FLOAT_BASE_START = 4,
 };
 
 // Messages and files are runs of sections: this, then `size` bytes, padded to its own size. A reader
@@ -260,6 +279,22 @@ typedef struct {
 } wire_scope;
 _Static_assert(sizeof(wire_scope) == 24, "it has no padding");
 
+// What ggml's CPU has met in a tensor, or zeros. A request has one for each tensor, or none.
+typedef struct {
+    float peak; // the largest finite magnitude
+    float quiet; // the root mean square of its quietest row that is not all zeros
+    float inner; // the largest magnitude inside its op, such as that of attention's scores
+    uint32_t has_infinities; // or numbers so low that they stand for one
+} wire_seen;
+_Static_assert(sizeof(wire_seen) == 16, "it has no padding");
+
+// What is stored of a model's node, in the order of the keys. See native/check/learned.c.
+typedef struct {
+    uint64_t key;
+    wire_seen seen;
+} wire_lesson;
+_Static_assert(sizeof(wire_lesson) == 24, "it has no padding");
+
 // A signature is this, with its GROUPS, ROLES and TERMS. See shapes/signature.py.
 typedef struct {
     uint32_t tensor_count;
@@ -348,7 +383,7 @@ typedef struct {
     uint32_t converts; // the port holds float32 (1) or 16-bit codes (2), whatever the span's type
     uint32_t fill; // an element for where the port is larger than the span
     int64_t ne[4], nb[4]; // the port's bytes, along the span's axes
-    int64_t args[5]; // a RANGE's offset, a ROTARY's start in the table, or an INDEX's window
+    int64_t args[5]; // a RANGE's offset, a start in the table, a FLOAT_ argument, or an INDEX's window
 } wire_port;
 _Static_assert(sizeof(wire_port) == 176, "it has no padding");
 
@@ -359,6 +394,14 @@ typedef struct {
     int32_t factor; // which element of `other` divides it
 } wire_rotation;
 _Static_assert(sizeof(wire_rotation) == 16, "it has no padding");
+
+// For one element of a PEAKS port. Outside it, the run's results are not committed.
+typedef struct {
+    float least, most;
+    int32_t tensor; // if not WIRE_NONE, the magnitude times `factor` is this one's `inner`
+    float factor;
+} wire_limit;
+_Static_assert(sizeof(wire_limit) == 16, "it has no padding");
 
 // What compiling the plans so far is expected to take.
 typedef struct {

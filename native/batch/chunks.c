@@ -47,9 +47,14 @@ static int64_t undisturbed(const chunk *c, int64_t lane) {
 
 static void tell_of_loud_cells(npu_chunks *work) {
     if (!work->has_told)
-        npu_note("the KV cache holds values beyond fp16's range. Tokens that attend them get wrong results. Others do "
-                 "not, but are slower until those cells are overwritten.");
+        npu_note("the KV cache holds values beyond fp16's range, so tokens are slower until those cells are overwritten.");
     work->has_told = true;
+}
+
+static npu_status check_unheard(const npu_chunks *work, const loud_cells *loud) {
+    for (size_t i = 0; work->runtime->chosen->is_htp && work->runtime->mode == NPU_RUN && i < loud->cells.count; i++)
+        if (!loud->cells.items[i].is_silenced) return npu_fail_as(NPU_OVERFLOW, "a token attends a cell beyond fp16");
+    return NPU_OK;
 }
 
 // Running
@@ -103,7 +108,9 @@ static npu_status run_chunk(npu_chunks *work, chunk *c, const npu_plan *plan, np
         NPU_TRY(spans_prepare(c));
         NPU_TRY(loud_silence(loud, count));
         size_t span_count = (size_t)c->lanes * spans_of_a_lane(SIGNATURE);
-        npu_status status = program_execute(work->runtime, plan, program, c->spans->list.items, span_count, work->abort);
+        work->runtime->overflowed = NULL;
+        npu_status status = check_unheard(work, loud);
+        if (!status) status = program_execute(work->runtime, plan, program, c->spans->list.items, span_count, work->abort);
         loud_restore(loud);
         NPU_TRY(status);
         for (int64_t lane = 0; work->runtime->mode == NPU_RUN && lane < c->streams; lane++) count = undisturbed(c, lane);

@@ -26,6 +26,16 @@ static npu_status status_of(int result) {
     return result ? npu_fail("ggml's CPU failed with status %d.", result) : NPU_OK;
 }
 
+static int compute(npu_cpu *cpu, ggml_graph *graph) {
+    if (!cpu->unlocks) return cpu->backend->compute(cpu->backend, graph);
+    uint64_t start = os_now_us();
+    runtime_leave(runtime_peek());
+    int result = cpu->backend->compute(cpu->backend, graph);
+    runtime_enter();
+    cpu->us += os_now_us() - start;
+    return result;
+}
+
 npu_status cpu_compute(npu_cpu *cpu, const ggml_graph *graph, const npu_snapshot *s, size_t first, size_t end,
                        npu_abort abort) {
     NPU_TRY(prepare(cpu, abort));
@@ -43,7 +53,7 @@ npu_status cpu_compute(npu_cpu *cpu, const ggml_graph *graph, const npu_snapshot
         if (real[i] != given[i]) tensors[i]->data = real[i];
     ggml_graph part = *graph;
     part.nodes = (ggml_tensor **)s->nodes.items + first, part.n_nodes = (int)(end - first), part.uid = 0;
-    int result = cpu->backend->compute(cpu->backend, &part);
+    int result = compute(cpu, &part);
     for (size_t i = 0; i < count; i++)
         if (real[i] != given[i]) tensors[i]->data = given[i];
     return status_of(result);
@@ -53,7 +63,7 @@ npu_status cpu_compute_node(npu_cpu *cpu, ggml_tensor *node, npu_abort abort) {
     NPU_TRY(prepare(cpu, abort));
     ggml_device *device = cpu->backend->device;
     if (!device->supports_op(device, node)) return npu_fail("ggml's CPU lacks this form of %s.", host.op_name(node));
-    return status_of(cpu->backend->compute(cpu->backend, &(ggml_graph){.size = 1, .n_nodes = 1, .nodes = &node}));
+    return status_of(compute(cpu, &(ggml_graph){.size = 1, .n_nodes = 1, .nodes = &node}));
 }
 
 void cpu_free(npu_cpu *cpu) {

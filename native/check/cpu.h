@@ -6,6 +6,8 @@
 typedef struct {
     ggml_backend *backend; // made when first needed
     int threads;           // 0 unless the host has said
+    bool unlocks;          // the runtime while it computes
+    uint64_t us;           // for which it has done that
     NPU_LIST(void *) addresses;
 } npu_cpu;
 

@@ -1,16 +1,19 @@
 #include "check/reference.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "check/observe.h"
+
 enum { TYPE_F32 = 0, SLAB_VALUES = 1 << 22, MOST_CACHE_VALUES = 1 << 25 };
 
-// One for each tensor of the snapshot. The last three are of roots.
+// One for each tensor of the snapshot. All but the first are of roots.
 typedef struct {
     ggml_tensor tensor;
     char *copy; // only while nodes use it, so that there is never a second cache
     size_t last_use, last_write;
-    bool is_written;
+    bool is_written, is_observed;
 } shadow;
 
 typedef struct {
@@ -18,6 +21,7 @@ typedef struct {
     npu_abort abort;
     const npu_snapshot *s;
     npu_reference *reference;
+    wire_seen *seen; // or NULL
     shadow *shadows;
     NPU_LIST(float) expanded[2];
 } replay;
@@ -60,11 +64,18 @@ static bool can_expand(const ggml_tensor *t) {
     return t->type != TYPE_F32 && type->to_float && t->nb[0] == type->block_size;
 }
 
+// A masked cell of a cache has a weight of 0, which must not meet an infinity.
+static void make_finite(float *values, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (!isfinite(values[i])) values[i] = isnan(values[i]) ? 0 : copysignf(65504, values[i]);
+}
+
 static npu_status expand(replay *it, int place, ggml_tensor *t) {
     NPU_TRY(NPU_RESERVE(it->expanded[place], (size_t)(t->ne[0] * row_count(t))));
     float *values = it->expanded[place].items;
     for (int64_t row = 0; row < row_count(t); row++)
         host.type_traits(t->type)->to_float((char *)t->data + row_offset(t, row), values + row * t->ne[0], t->ne[0]);
+    if (t->view_src && buffer_usage(root_of(t)) != GGML_USAGE_WEIGHTS) make_finite(values, (size_t)(t->ne[0] * row_count(t)));
     t->type = TYPE_F32, t->data = values, t->nb[0] = sizeof *values;
     for (int axis = 1; axis < 4; axis++) t->nb[axis] = t->nb[axis - 1] * (size_t)t->ne[axis - 1];
     return NPU_OK;
@@ -164,6 +175,12 @@ static npu_status place(replay *it, int32_t index) {
         if (real.data) memcpy(root->copy, real.data, size);
         else if (of_root->flags & TENSOR_KEPT) memset(root->copy, 0xFF, size); // what the op leaves out is NaN
     }
+    if (it->seen && real.data && !(of_root->flags & TENSOR_CONSTANT) && !root->is_observed) {
+        ggml_tensor input = root->tensor;
+        input.data = real.data;
+        observe_values(&input, &it->seen[record->root]);
+        root->is_observed = true;
+    }
     char *data = root->copy ? root->copy : real.data;
     it->shadows[index].tensor.data = data ? data + record->offset : NULL;
     return NPU_OK;
@@ -215,7 +232,10 @@ static npu_status run_node(replay *it, int32_t index) {
     FOR_SOURCES(source, record) NPU_TRY(place(it, source));
     NPU_TRY(place(it, index));
     if (host.nbytes(node)) {
+        if (it->seen) observe_scores(node, &it->seen[index]);
         NPU_TRY(compute(it, node, record->op));
+        if (it->seen) observe_values(node, &it->seen[index]);
+        if (it->seen && !root->op[0]) observe_values(node, &it->seen[record->root]); // the next run's input
         // A root that the snapshot computes is one result, whatever is then written into it.
         bool is_result = root->flags & TENSOR_KEPT && (root == record || !root->op[0]);
         if (is_result && !is_overwritten(it, record->root))
@@ -225,9 +245,9 @@ static npu_status run_node(replay *it, int32_t index) {
     return release(it, index, (size_t)index);
 }
 
-npu_status reference_compute(npu_cpu *cpu, const npu_snapshot *s, npu_abort abort, npu_reference *reference) {
+npu_status reference_compute(npu_cpu *cpu, const npu_snapshot *s, npu_abort abort, npu_reference *reference, wire_seen *seen) {
     size_t count = s->records.count;
-    replay it = {.cpu = cpu, .abort = abort, .s = s, .reference = reference, .shadows = calloc(count, sizeof(shadow))};
+    replay it = {.cpu = cpu, .abort = abort, .s = s, .reference = reference, .seen = seen, .shadows = calloc(count, sizeof(shadow))};
     if (!it.shadows) return npu_out_of_memory(count * sizeof(shadow));
     make_shadows(&it);
     npu_status status = NPU_OK;
@@ -237,6 +257,17 @@ npu_status reference_compute(npu_cpu *cpu, const npu_snapshot *s, npu_abort abor
     for (size_t i = 0; i < NPU_COUNT(it.expanded); i++) free(it.expanded[i].items);
     free(it.shadows);
     return status;
+}
+
+npu_status reference_commit(const npu_reference *reference) {
+    for (const reference_result *result = reference->items; result < reference->items + reference->count; result++) {
+        npu_span root;
+        NPU_TRY(buffer_span(root_of(result->node), &root));
+        size_t size = reference_row_size(result);
+        for (size_t row = 0; row < result->offsets.count; row++)
+            memcpy(root.data + result->offsets.items[row], result->expected + row * size, size);
+    }
+    return NPU_OK;
 }
 
 void reference_free(npu_reference *reference) {

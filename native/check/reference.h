@@ -1,4 +1,5 @@
 // What ggml's CPU makes of a snapshot. It works on copies, so the device then gets the same inputs.
+// Weights count as F32, since the CPU would otherwise round activations to suit them, and to fp16's range.
 #pragma once
 
 #include "check/cpu.h"
@@ -14,7 +15,10 @@ typedef struct {
 
 typedef NPU_LIST(reference_result) npu_reference;
 
-// It changes no tensor. The caller frees the reference even after a failure.
-npu_status reference_compute(npu_cpu *cpu, const npu_snapshot *s, npu_abort abort, npu_reference *reference);
+// It changes no tensor. The caller frees the reference even after a failure. Unless `seen` is NULL, it
+// gets how large each of the snapshot's tensors was.
+npu_status reference_compute(npu_cpu *cpu, const npu_snapshot *s, npu_abort abort, npu_reference *reference, wire_seen *seen);
+// Writes its results into the tensors.
+npu_status reference_commit(const npu_reference *reference);
 size_t reference_row_size(const reference_result *result);
 void reference_free(npu_reference *reference);

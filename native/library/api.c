@@ -21,6 +21,7 @@ void npu_get_floor(npu_floor *floor) { LOCKED(*floor = runtime->floor); }
 void npu_get_cost(wire_cost *cost) { LOCKED(*cost = runtime->cost); }
 void npu_get_last_bucket(wire_bucket *bucket) { LOCKED(*bucket = runtime->last_bucket); }
 void npu_set_mode(npu_mode mode) { LOCKED(runtime->mode = mode); }
+void npu_set_learning(bool learns) { LOCKED(runtime->learns = learns); }
 void npu_set_progress(npu_progress callback) { LOCKED(runtime->progress = callback); }
 void npu_set_quiet(bool is_quiet) { LOCKED(runtime->is_quiet = is_quiet); }
 void npu_set_error_handler(void (*handler)(const char *message)) { LOCKED(runtime->on_error = handler); }

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "qnn/handles.h"
+#include "runtime/watch.h"
 
 // Reading. A plan comes from a file, so nothing in it is trusted.
 
@@ -39,6 +40,7 @@ static npu_status read_plan(npu_device *device, npu_digest identity, npu_bytes a
     memcpy(&plan->wire, header.data, sizeof plan->wire);
     read_text(section_find(all, SECTION_TITLE), plan->title, sizeof plan->title);
     read_text(section_find(all, SECTION_WHY_STATIC), plan->why_static, sizeof plan->why_static);
+    read_text(section_find(all, SECTION_REFUSAL), plan->refusal, sizeof plan->refusal);
     npu_bytes widths = section_find(all, SECTION_WIDTHS);
     plan->widths = widths.data, plan->width_count = widths.size / sizeof(wire_width);
     plan->about = (wire_shard *)shards.data;
@@ -148,6 +150,8 @@ npu_status program_execute(npu_runtime *runtime, const npu_plan *plan, npu_progr
                            size_t count, npu_abort abort) {
     uint64_t start = trace_now(&runtime->trace);
     NPU_TRY(readwrite_bind(&program->ports, spans, count, &runtime->counters.bytes_copied));
+    runtime->overflowed = NULL;
+    if (runtime->mode == NPU_RUN) NPU_TRY(watch_inputs(&program->ports));
     trace_span(&runtime->trace, "bind", start);
     runtime->last_bucket = program->bucket;
     size_t next = 0;
@@ -162,11 +166,14 @@ npu_status program_execute(npu_runtime *runtime, const npu_plan *plan, npu_progr
             NPU_TRY(execute_graph(runtime, &shard->context, &shard->graphs[call->graph], &program->ports, arguments,
                                   program->hints + next, "run a graph"));
         }
+        runtime->has_skipped |= runtime->mode != NPU_RUN;
         runtime->counters.dispatches++;
         add_estimate(&runtime->estimated, &shard->wires[call->graph].estimate);
         next += call->argument_count;
     }
-    return NPU_OK;
+    npu_status status = runtime->mode == NPU_RUN ? watch_results(&program->ports) : NPU_OK;
+    if (status) runtime->overflowed = &program->ports;
+    return status;
 }
 
 void program_commit(npu_runtime *runtime, const npu_program *program, const npu_span *spans) {

@@ -26,6 +26,7 @@ typedef struct npu_plan {
     npu_digest digest;
     wire_plan wire;
     char title[128], why_static[160];
+    char refusal[256]; // why its one node cannot run on the device, or empty
     const wire_width *widths; // none, unless it computes in integers
     size_t width_count;
     npu_program *programs;

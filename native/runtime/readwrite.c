@@ -9,10 +9,10 @@
 // A plan comes from a file, so nothing in it is trusted before this has passed.
 static bool is_sound(const wire_port *port, size_t table_size, size_t *size) {
     uint64_t element = port->element_size, total = element, by_axes = element, last = element;
-    if (port->kind > PORT_SCRATCH || port->rank < 1 || port->rank > WIRE_RANK) return false;
+    if (port->kind > PORT_PEAKS || port->rank < 1 || port->rank > WIRE_RANK) return false;
     if (element < 1 || element > 16 || (port->fill && element > sizeof port->fill)) return false;
-    if (port->is_output ? port->kind != PORT_VIEW && port->kind != PORT_ROWS : port->kind == PORT_ROWS)
-        return false;
+    bool is_result = port->kind == PORT_ROWS || port->kind == PORT_PEAKS;
+    if (port->kind != PORT_VIEW && is_result != !!port->is_output) return false;
     for (uint32_t i = 0; i < port->rank; i++)
         if ((total *= port->dimensions[i]) > UINT32_MAX) return false;
     for (int i = 0; i < 4; i++) {
@@ -29,6 +29,11 @@ static bool is_sound(const wire_port *port, size_t table_size, size_t *size) {
         int64_t width = port->args[WINDOW_WIDTH], count = port->args[WINDOW_COUNT];
         return element == 4 && port->args[WINDOW_FIRST] >= 0 && port->args[WINDOW_PERIOD] > 0 &&
                width > 0 && count > 0 && count <= INT32_MAX / width;
+    }
+    if (port->kind == PORT_PEAKS) {
+        uint64_t start = (uint64_t)port->args[0];
+        return (element == 2 || element == 4) && start % 4 == 0 && start <= table_size &&
+               total / element * sizeof(wire_limit) <= table_size - start;
     }
     if (port->kind == PORT_ROTARY) {
         uint64_t start = (uint64_t)port->args[0];
@@ -119,7 +124,7 @@ npu_status readwrite_bind(npu_ports *ports, const npu_span *spans, size_t count,
 void readwrite_commit(const npu_ports *ports, const npu_span *spans, uint64_t *copied) {
     for (size_t i = ports->input_count; i < ports->count; i++) {
         const npu_port *port = &ports->ports[i];
-        if (!port->staged) continue;
+        if (!port->staged || port->wire.kind == PORT_PEAKS) continue;
         *copied += port_commit(&port->wire, port->data, &spans[port->wire.span], port->row_offsets, port->row_counts);
     }
 }

@@ -17,7 +17,7 @@ typedef struct {
     bool staged;
 } npu_port;
 
-typedef struct {
+typedef struct npu_ports {
     npu_device *device;
     npu_port *ports; // outputs last
     size_t count, input_count;

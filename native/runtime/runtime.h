@@ -36,6 +36,7 @@ typedef struct {
     void (*on_error)(const char *message);
     void (*on_width)(const void *tensor, int width);
     _Atomic bool is_quiet;
+    bool learns, has_skipped; // see stand_in_to_learn
 
     struct { // see resident.h
         NPU_LIST(struct npu_plan *) plans;
@@ -44,6 +45,8 @@ typedef struct {
         uint64_t clock, retirements;
         bool warned, warned_of_shapes;
     } resident;
+    const struct npu_ports *overflowed; // of the run that has just failed with NPU_OVERFLOW, or NULL
+    struct npu_lessons *lessons;        // see check/learned.h
     struct npu_provider *provider; // see compiler/provider.h
 } npu_runtime;
 

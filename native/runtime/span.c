@@ -47,7 +47,7 @@ static bool is_index(const npu_span *span) {
 }
 
 static bool suits(const wire_port *port, const npu_span *span, const npu_span *other) {
-    if (!span) return port->kind == PORT_BLANK || port->kind == PORT_SCRATCH;
+    if (!span) return port->kind == PORT_BLANK || port->kind == PORT_SCRATCH || port->kind == PORT_PEAKS;
     switch (port->kind) {
     case PORT_VIEW:
         return same_elements(port, span) && fits(span->ne, port->ne, 4);
@@ -83,6 +83,7 @@ static bool same_layout(const wire_port *port, const npu_span *span) {
 
 char *port_in_place(const wire_port *port, const npu_span *span) {
     if (port->kind == PORT_RANGE) return span->data + port->args[0];
+    if (port_float_arg(port, FLOAT_EXPONENT)) return NULL;
     return port->kind == PORT_VIEW && !span->transient && same_layout(port, span) ? span->data : NULL;
 }
 

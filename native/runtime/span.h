@@ -15,6 +15,12 @@ enum { CODES_HEAD, CODES_STEP = 3, CODES_ZERO };
 // A KV cache in 8-bit codes has a port for each head's new rows, since each has its own step.
 static inline bool port_has_one_head(const wire_port *port) { return port->kind == PORT_ROWS && port->element_size == 1; }
 
+// 0 for a port that has no such arguments.
+static inline int64_t port_float_arg(const wire_port *port, int which) {
+    bool has_them = (port->kind == PORT_VIEW || port->kind == PORT_ROWS) && port->element_size == sizeof(float);
+    return has_them ? port->args[which] : 0;
+}
+
 typedef struct {
     char *data;
     int64_t ne[4]; // lengths, innermost first
