@@ -7,7 +7,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Mapping, MutableMapping
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,7 @@ import numpy as np
 from ggml_npu.emulator import numbers
 from ggml_npu.emulator.ops import OPS
 from ggml_npu.errors import NpuError
-from ggml_npu.ir.graph import Array, Graph, Op, Value
+from ggml_npu.ir.graph import Array, Channels, Graph, Op, Value
 from ggml_npu.ir.quantization import Quantization
 
 _VERSION = 1
@@ -44,6 +44,8 @@ def write(graphs: Mapping[str, Graph]) -> bytes:
             digest.update(np.ascontiguousarray(part).view(np.uint8).data)
         if value.blocks:  # HTP expands packed weights to fp16
             about["dtype"] = "float16"
+        if value.channels:
+            about["scales"] = place(np.asarray(value.channels.load_scales(), np.float32))
         return about | {"parts": list(map(place, parts)), "digest": digest.hexdigest()}
 
     values: dict[Value, int] = {}
@@ -94,10 +96,11 @@ def read(binary: memoryview, constants: MutableMapping[str, Array]) -> dict[str,
     start = _HEADER.size + length
     described = json.loads(bytes(binary[_HEADER.size : start]))
 
+    def array_at(dtype: str, shape: list[int], offset: int) -> Array:
+        return np.ndarray(shape, dtype, binary, start + offset)
+
     def expand(about: dict[str, Any], like: Value) -> Array:
-        data, *encoding = (
-            np.ndarray(shape, dtype, binary, start + at) for dtype, shape, at in about["parts"]
-        )
+        data, *encoding = (array_at(*place) for place in about["parts"])
         if not encoding:
             return numbers.decode(data.copy(), like)
         offsets, scales = encoding
@@ -115,7 +118,10 @@ def read(binary: memoryview, constants: MutableMapping[str, Array]) -> dict[str,
         real = constants.get(about["digest"])
         if real is None:
             real = constants[about["digest"]] = expand(about, value)
-        return Value(shape, dtype, partial(np.asarray, real), quantization=quantization)
+        if "scales" in about:
+            scales = array_at(*about["scales"]).copy()
+            value = replace(value, channels=Channels(partial(np.asarray, scales)))
+        return replace(value, load=partial(np.asarray, real))
 
     values = list(map(value_of, described["values"]))
 

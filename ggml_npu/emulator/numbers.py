@@ -35,12 +35,13 @@ def to_half(x: Array, largest: float = LARGEST) -> Array:
     return rounded
 
 
-def to_steps(x: Array, quantization: Quantization, dtype: np.dtype[np.generic]) -> Array:
-    """The nearest value that this quantisation can hold."""
-    scale, offset = scale_and_offset(quantization, x.ndim)
-    limits = np.iinfo(dtype.name)
+def to_steps(x: Array, value: Value, to_whole: np.ufunc) -> Array:
+    """What a quantised tensor makes of `x`. It stops at the ends of its range."""
+    assert value.quantization
+    scale, offset = scale_and_offset(value.quantization, x.ndim)
+    limits = np.iinfo(value.dtype.name)
     steps: Array = x / scale
-    np.rint(steps, out=steps)
+    to_whole(steps, out=steps)
     np.clip(steps, limits.min + offset, limits.max + offset, out=steps)
     steps *= scale
     return steps

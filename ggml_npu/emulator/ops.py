@@ -158,8 +158,9 @@ def softmax(x: Array, shape: Shape, axis: int = -1) -> Array:
 def rms_norm(
     x: Array, gain: Array, *bias: Array, epsilon: float, axes: Sequence[int], shape: Shape
 ) -> Array:
+    """HTP's fp16 op ignores the bias, so the compiler only ever gives it zeros."""
     mean_square = np.mean(x * x, tuple(axes), keepdims=True)
-    return _plus(x / np.sqrt(mean_square + epsilon) * gain, bias)
+    return np.asarray(x / np.sqrt(mean_square + epsilon) * gain)
 
 
 @computes("LayerNorm")
@@ -167,7 +168,7 @@ def layer_norm(
     x: Array, gain: Array, *bias: Array, epsilon: float, axes: Sequence[int], shape: Shape
 ) -> Array:
     centred = x - np.mean(x, tuple(axes), keepdims=True)
-    return rms_norm(centred, gain, *bias, epsilon=epsilon, axes=axes, shape=shape)
+    return _plus(rms_norm(centred, gain, epsilon=epsilon, axes=axes, shape=shape), bias)
 
 
 @computes("L2Norm")

@@ -2,23 +2,19 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ggml_npu.emulator import numbers
-from ggml_npu.emulator.ops import MATMULS, MOVES, OPS
+from ggml_npu.emulator import arithmetic, numbers
 from ggml_npu.ir.graph import Array, Graph, Op, Value
-
-Rounding = Callable[[Array], Array]
 
 
 @dataclass(frozen=True)
 class _Step:
     op: Op
     compute: Callable[..., Any]
-    roundings: Sequence[Rounding]  # one for each output
+    roundings: Sequence[arithmetic.Rounding]  # one for each output
     last_reads: Sequence[Value]  # what no later step needs
 
 
@@ -34,8 +30,8 @@ class Program:
         self._steps = [
             _Step(
                 op,
-                _function(op),
-                [_rounding(op, result) for result in op.outputs],
+                arithmetic.function_of(op),
+                [arithmetic.rounding_of(op, result) for result in op.outputs],
                 [x for x in set(op.inputs) if last_reader.get(x) is op],
             )
             for op in graph.ops
@@ -60,28 +56,3 @@ class Program:
                 for x in step.last_reads:
                     del known[x]
             return [numbers.encode(known[value], value) for value in self.graph.outputs]
-
-
-def _function(op: Op) -> Callable[..., Any]:
-    params = {name: value.tolist() for name, value in op.params.items()}
-    return partial(OPS[op.type], shape=op.outputs[0].shape, **params)
-
-
-def _format(value: Value) -> object:
-    """HTP computes float32 tensors in fp16 too."""
-    return "fp16" if value.dtype.kind == "f" else (value.dtype, value.quantization)
-
-
-def _rounding(op: Op, result: Value) -> Rounding:
-    if op.type in MOVES:
-        is_indexed = op.type in ("Gather", "ScatterNd", "ElementWiseSelect")
-        moved = [x for x in op.inputs if not is_indexed or x.is_coded or x.dtype.kind == "f"]
-        if all(_format(x) == _format(result) for x in moved):
-            return lambda x: x
-    if result.quantization:
-        return partial(numbers.to_steps, quantization=result.quantization, dtype=result.dtype)
-    if result.dtype.kind != "f":
-        return lambda x: x.astype(result.dtype, copy=False)
-    overflows_to_infinity = op.type in (*MATMULS, "ElementWiseAdd", "ElementWiseSubtract")
-    largest = numbers.INFINITY if overflows_to_infinity else numbers.LARGEST
-    return partial(numbers.to_half, largest=largest)
