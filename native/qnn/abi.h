@@ -24,6 +24,7 @@ enum {
     QNN_HTP_ON_CHIP = 0,
     QNN_HTP_PERFORMANCE = 0,
     QNN_HTP_POWER_CLOCKS = 1,
+    QNN_HTP_POWER_CONTROL_LATENCY = 2,
     QNN_HTP_POWER_POLLING = 3,
     QNN_NO_MEMORY = 1002,
     QNN_RESTARTED = 1007,
@@ -122,6 +123,7 @@ typedef struct {
             uint32_t sets_sleep_latency, sleep_latency_us, sets_sleep, stays_awake;
             qnn_htp_clock bus, core;
         } clocks;
+        uint32_t control_latency_us;
         uint32_t polling_us;
     };
 } qnn_htp_power;
@@ -175,6 +177,8 @@ typedef struct {
     qnn_error (*platform_free)(void *log, const qnn_platform *platform);
     qnn_error (*device_infrastructure)(const qnn_htp_infrastructure **infrastructure);
     qnn_error (*device_create)(void *log, const qnn_config **options, void **device);
+    void *slots_41[2];
+    qnn_error (*device_free)(void *device);
 } qnn_provider;
 _Static_assert(offsetof(qnn_provider, device_create) == 40 + 40 * 8, "QNN's function table");
 
