@@ -15,6 +15,7 @@ class Chip:
     vtcm_mb: int
     has_fp16: bool = True
     packs_weights: bool = True  # it takes blocks of codes with float scales
+    domains: int = 4  # the protection domains that FastRPC opens for one process
 
     @property
     def name(self) -> str:
@@ -24,6 +25,17 @@ class Chip:
     def has_four_bits(self) -> bool:
         """It takes integer blocks of four bits."""
         return self.architecture >= 73
+
+    @property
+    def domain_mb(self) -> int:
+        """What graphs and caches may take of one protection domain. A device is reported to map
+        3,506 MB, which leaves room for the tensors that pass between graphs."""
+        return 3200 if self.architecture >= 75 else 3000
+
+    @property
+    def maps_far(self) -> bool:
+        """It can map weights and spill-fill buffers outside a domain's 32 bits of addresses."""
+        return self.architecture >= 81
 
     @property
     def encodings(self) -> tuple[str, ...]:
@@ -97,7 +109,9 @@ def table() -> list[tuple[str, ...]]:
 def c_table() -> str:
     lines = ["// Written by `python -m ggml_npu.qnn.chips`. Each row is an npu_soc."]
     for chip in CHIPS:
-        facts = f"{chip.id}, {chip.vtcm_mb}, {chip.has_fp16}, {chip.packs_weights}".lower()
+        numbers = chip.id, chip.vtcm_mb, chip.domain_mb, chip.domains
+        flags = chip.has_fp16, chip.packs_weights, chip.maps_far
+        facts = ", ".join(map(str, numbers + flags)).lower()
         lines.append(f'{{"{chip.name}", " {" ".join(_keys(chip))} ", {facts}}},')
     return "\n".join(lines) + "\n"
 

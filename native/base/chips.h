@@ -6,8 +6,8 @@
 typedef struct {
     const char *name;
     const char *keys; // its names, reduced, with a space on each side
-    uint32_t id, vtcm_mb;
-    bool has_fp16, packs_weights;
+    uint32_t id, vtcm_mb, domain_mb, domains;
+    bool has_fp16, packs_weights, maps_far;
 } npu_soc;
 
 // These give NULL for an unknown chip. A name's case and spacing do not matter.
