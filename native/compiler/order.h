@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compiler/worker.h"
+#include "runtime/capacity.h"
 #include "runtime/plan.h"
 
 typedef struct {
@@ -13,4 +14,7 @@ typedef struct {
     wire_scope scope;
     const void *signature; // if the scope has one
     uint64_t cache_size, cells;      // of the KV cache that it reads
+    npu_demand others;               // what the process holds on the device besides
+    const npu_memory *cache_memory;  // the shared allocations that the KV cache lies in; not for a task's thread
+    size_t cache_memory_count;
 } npu_order;

@@ -14,6 +14,7 @@ typedef struct npu_provider {
     npu_digest identity; // see provider_identity
     enum { IDENTITY_UNKNOWN, IDENTITY_GUESSED, IDENTITY_KNOWN } certainty;
     npu_keys begun, hopeless; // in the background: the keys of what was ordered, and what failed
+    struct npu_fit *fit;      // see backend/fit.h
 } npu_provider;
 
 typedef enum {
