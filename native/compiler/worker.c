@@ -116,8 +116,8 @@ static void swap_idle(npu_workers *workers, const npu_device *device, os_child *
     os_unlock(&workers->lock);
 }
 
-npu_status worker_ask(npu_workers *workers, const npu_device *device, npu_question question, npu_buffer *answer,
-                      bool *is_refusal) {
+static npu_status ask_once(npu_workers *workers, const npu_device *device, npu_question question, npu_buffer *answer,
+                           bool *is_refusal) {
     exchange e = {&workers->runtime->settings, question, .start = os_now_us()};
     wire_frame frame = {0};
     *answer = (npu_buffer){0};
@@ -136,4 +136,37 @@ npu_status worker_ask(npu_workers *workers, const npu_device *device, npu_questi
         status = answer->count ? npu_fail("%s", answer->items) : npu_fail_as(NPU_NO_MEMORY, "the compiler ran out of memory. " SMALLER);
     if (status) free(answer->items), *answer = (npu_buffer){0};
     return status;
+}
+
+// On a board each compiler opens a session on the NPU, and FastRPC has only a few.
+
+static bool take_turn(npu_workers *workers, const _Atomic bool *cancelled) {
+    os_lock(&workers->lock);
+    while (workers->most_busy && workers->busy >= workers->most_busy && !(cancelled && *cancelled)) os_wait(&workers->lock);
+    bool has_turn = !workers->most_busy || workers->busy < workers->most_busy;
+    if (has_turn) workers->busy++;
+    os_unlock(&workers->lock);
+    return has_turn;
+}
+
+// Returns whether to ask again, among fewer compilers.
+static bool end_turn(npu_workers *workers, bool lacked_session) {
+    os_lock(&workers->lock);
+    workers->busy--;
+    bool asks_again = lacked_session && (workers->busy || workers->most_busy != 1);
+    if (asks_again) workers->most_busy = workers->busy ? workers->busy : 1;
+    os_wake(&workers->lock);
+    os_unlock(&workers->lock);
+    return asks_again;
+}
+
+npu_status worker_ask(npu_workers *workers, const npu_device *device, npu_question question, npu_buffer *answer,
+                      bool *is_refusal) {
+    *answer = (npu_buffer){0};
+    while (take_turn(workers, question.cancelled)) {
+        npu_status status = ask_once(workers, device, question, answer, is_refusal);
+        bool lacked_session = status && device->has_fastrpc && strstr(status->message, "deviceCreate");
+        if (!end_turn(workers, lacked_session)) return status;
+    }
+    return npu_fail("compiling was cancelled.");
 }

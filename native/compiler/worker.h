@@ -12,6 +12,7 @@ typedef struct {
     npu_runtime *runtime; // of which only the settings and the atomic counters are used
     os_mutex lock;
     os_child idle[DEVICE_AUTO];
+    size_t busy, most_busy; // the second is 0 until the NPU has run out of sessions
 } npu_workers;
 
 typedef struct {
