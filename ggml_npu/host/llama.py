@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from ggml_npu import runtime
 from ggml_npu.errors import NpuError
+from ggml_npu.host import gguf_file
 from ggml_npu.host.bindings import load_into
 
 if TYPE_CHECKING:
@@ -37,15 +38,8 @@ def log_callback() -> Any:
 
 
 def check_gguf(path: Path) -> None:
-    try:
-        with path.open("rb") as file:
-            magic = file.read(4)
-    except OSError as error:
-        raise NpuError(
-            f"cannot read {path}: {error.strerror}. Give the path of a GGUF file."
-        ) from None
-    if magic != b"GGUF":
-        raise NpuError(f"{path} is not a GGUF file. Download the model as GGUF, or convert it.")
+    """Before llama.cpp reads it, since that allocates whatever a damaged length asks for."""
+    gguf_file.check(path)
 
 
 def bindings(with_plugin: bool = True) -> Any:
