@@ -1,6 +1,7 @@
 #include "backend/lookup.h"
 
 #include "batch/chunks.h"
+#include "check/learned.h"
 
 enum { SLOW_MS = 10000, TOKENS_OF_A_TURN = 129 }; // that many need a prompt's graphs and a token's
 
@@ -15,7 +16,7 @@ static wire_scope scope_of(const npu_provider *provider, signature_match *match)
     return (wire_scope){scope.signature_size, .is_whole = true, .for_hardware = cache->bundle.label.for_hardware};
 }
 
-static npu_order order_of(const npu_provider *provider, const npu_snapshot *s, const void *runner, signature_match *match) {
+static npu_order plain_order_of(const npu_provider *provider, const npu_snapshot *s, const void *runner, signature_match *match) {
     npu_order order = {
         .name = {.key = s->key, .weights = s->weights_digest, .owner = s->weights, .runner = runner},
         .tensors = snapshot_bytes(s),
@@ -42,6 +43,13 @@ static npu_order order_of(const npu_provider *provider, const npu_snapshot *s, c
         order.cache_size += role->start ? 0 : (uint64_t)cache->nb[3];
         if (cells > order.cells) order.cells = cells;
     }
+    return order;
+}
+
+static npu_order order_of(npu_provider *provider, const npu_snapshot *s, const void *runner, signature_match *match) {
+    npu_order order = plain_order_of(provider, s, runner, match);
+    order.seen = learned_find(provider, learned_name(s, match->signature), s);
+    if (order.seen.size) order.name.key = npu_hash(order.name.key, order.seen.data, order.seen.size);
     return order;
 }
 

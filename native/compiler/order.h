@@ -11,6 +11,7 @@ typedef struct {
     npu_bytes tensors;
     const npu_constant *constants; // they stay as they are until provider_forget is told of them
     size_t constant_count;
+    npu_bytes seen; // what was learned of each tensor, if anything
     wire_scope scope;
     const void *signature; // if the scope has one
     uint64_t cache_size, cells;      // of the KV cache that it reads

@@ -270,6 +270,7 @@ static npu_status write_request(npu_task *task, const npu_order *order) {
     free(listed);
     NPU_TRY(status);
     NPU_TRY(section_add(&task->request, SECTION_TENSORS, order->tensors.data, order->tensors.size));
+    NPU_TRY(section_add(&task->request, SECTION_SEEN, order->seen.data, order->seen.size));
     NPU_TRY(section_add(&task->request, SECTION_SCOPE, &order->scope, sizeof order->scope));
     return section_add(&task->request, SECTION_SIGNATURE, order->signature, order->scope.signature_size);
 }
