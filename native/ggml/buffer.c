@@ -68,6 +68,11 @@ static char *place_of(const ggml_buffer *buffer, const void *address) {
     return state->memory.data + offset_in(state, address);
 }
 
+const npu_memory *buffer_memory(const ggml_tensor *root) {
+    place_of(root->buffer, root->data);
+    return &state_of(root->buffer)->memory;
+}
+
 static size_t position_of(const buffer_state *state, size_t offset) {
     size_t low = 0, high = state->records.count;
     while (low < high) {

@@ -26,6 +26,9 @@ void buffers_release(npu_buffers *buffers);
 const void *buffer_of(const ggml_tensor *tensor);
 int buffer_usage(const ggml_tensor *root);
 
+// The allocation in which the bytes of a tensor in one of our buffers lie.
+const npu_memory *buffer_memory(const ggml_tensor *root);
+
 // Whether a tensor that the graph at hand does not write can be baked into it.
 bool buffer_is_constant(const ggml_tensor *root);
 npu_status buffer_digest(const ggml_tensor *root, npu_digest *digest);
