@@ -108,10 +108,13 @@ class Backend:
             self._functions["contextFree"](context, None)
 
     def _context(self, for_npu: bool, share: bool) -> tuple[c.c_void_p, bool]:
-        """A context, and whether it shares weights. Not every build of QNN has both options."""
+        """A context, and whether it shares weights. Not every build of QNN has each option."""
         sharing = [abi.HTP_CONTEXT_SHARE_WEIGHTS] * share
         unmapped = [abi.HTP_CONTEXT_PREPARE_ONLY] * for_npu  # or compiling fills the NPU's memory
-        for wanted in filter(None, (sharing + unmapped, sharing, unmapped)):
+        choices = [sharing + unmapped, sharing, unmapped]
+        if for_npu and (chip := chips.find(self.target.soc)) and chip.maps_far:
+            choices = [[*each, abi.HTP_CONTEXT_MAP_FAR] for each in choices] + choices
+        for wanted in filter(None, choices):
             options = _Options([abi.HtpContextOption(option, True) for option in wanted])
             with contextlib.suppress(NpuError):
                 context = self._create("contextCreate", self._backend, self._device, options)
