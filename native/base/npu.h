@@ -17,6 +17,7 @@ typedef enum {
     NPU_FAILED = 1,
     NPU_MISSING,   // a stored file is absent or of no use
     NPU_NO_MEMORY, // in the host or on the NPU
+    NPU_NO_ROOM,   // a plan's graphs do not fit the device, though those of fewer layers may
     NPU_RESTARTED, // the NPU did, which ends every context
     NPU_ABORTED,   // the host asked to stop
     NPU_PENDING,   // a graph is compiling in the background
