@@ -9,7 +9,7 @@ import numpy as np
 from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Array, Value, derive
 from ggml_npu.ir.snapshot import Node, Tensor
-from ggml_npu.lower.products.matrix import check_range, matrix_at, weight
+from ggml_npu.lower.products.matrix import matrix_at, weight
 from ggml_npu.lower.table import lowers
 from ggml_npu.qnn.choices import sums_experts
 from ggml_npu.qnn.ops import pad
@@ -210,9 +210,8 @@ def _as_table(g: Dataflow, node: Node, x: Value, choices: Value) -> Value:
     return _where_chosen(g, g.reshape(g.concat(results, 2), (*choices.shape, -1)), choices)
 
 
-@lowers("MUL_MAT_ID", sources=3, params="___i", axes=rules.by_expert)
-def mul_mat_id(g: Dataflow, node: Node, precision: int) -> Value:
-    check_range(g, precision)
+@lowers("MUL_MAT_ID", sources=3, params="____", axes=rules.by_expert)
+def mul_mat_id(g: Dataflow, node: Node) -> Value:
     experts, (_, tokens, slots, _) = node.src(0), node.shape
     choices = g.reshape(g.read_choices(node.src(2), experts.shape[1]), (tokens, slots))
     x = g.reshape(g.read(node.src(1)), node.src(1).shape[1:])
