@@ -35,7 +35,8 @@ def write(graphs: Mapping[str, Graph]) -> bytes:
 
     def describe(value: Value) -> dict[str, Any]:
         quantization = value.quantization and astuple(value.quantization)
-        about = {"shape": value.shape, "dtype": value.dtype.name, "quantization": quantization}
+        about: dict[str, Any] = {"shape": value.shape, "dtype": value.dtype.name}
+        about["quantization"] = quantization
         if not value.load:
             return about
         parts = _parts(value)
