@@ -9,7 +9,7 @@ import tempfile
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -90,7 +90,10 @@ class Model(contextlib.AbstractContextManager["Model"]):
 class Session(Model):
     """With no `offload`, llama.cpp sees no device at all.
 
-    `poll` is called between nodes, and may raise to end the job.
+    `poll` is called between nodes, and may raise to end the job. Weights on the CPU can be read
+    back unless it `repacks` them for speed.
+
+    Of a model that `has_encoder`, such as T5, this is the decoder, and `Encoder` is the other half.
     """
 
     def __init__(
@@ -99,13 +102,14 @@ class Session(Model):
         offload: llama.Offload | None,
         context: int,
         flash: str,
-        poll: Callable[[], None],
+        poll: Callable[[], None] = lambda: None,
+        repacks: bool = False,
     ) -> None:
         super().__init__(path, with_plugin=bool(offload))
         api = self._api = llama.bindings(with_plugin=False)
         self.context, self.flash, self._poll = context, flash, poll
         about = api.llama_model_default_params()
-        about.use_extra_bufts = False  # repacked weights could not be read back
+        about.use_extra_bufts = repacks
         no_devices = (c.c_void_p * 1)()
         if offload:
             offload.apply(about)
@@ -116,12 +120,10 @@ class Session(Model):
             raise llama.cannot_load(path, "it gave no reason")
         self._exit.callback(api.llama_model_free, self.handle)
         self._vocabulary = api.llama_model_get_vocab(self.handle)
-        if api.llama_model_has_encoder(self.handle) and api.llama_model_has_decoder(self.handle):
-            self._exit.close()
-            raise NpuError(
-                f"{path} has an encoder and a decoder, and this command handles only one of them. "
-                'Run it through "ggml-npu exec --stats FILE" to see what is offloaded.'
-            )
+        self.has_encoder = bool(
+            api.llama_model_has_encoder(self.handle) and api.llama_model_has_decoder(self.handle)
+        )
+        self.source: Sequence[int] = ()  # what the encoder reads as each context starts
 
     @property
     def name(self) -> str:
@@ -140,16 +142,34 @@ class Session(Model):
         """The most tokens that it embeds at once."""
         return int(min(BATCH, self.context, self._api.llama_model_n_ctx_train(self.handle)))
 
-    def tokenize(self, text: str, most: int) -> list[int]:
+    @property
+    def decoder_start(self) -> int:
+        """The first token that the decoder of a model with an encoder gets."""
+        token = self._api.llama_model_decoder_start_token(self.handle)
+        return int(token if token >= 0 else max(self._api.llama_vocab_bos(self._vocabulary), 0))
+
+    def tokenize(self, text: str, most: int, markers: bool = False) -> list[int]:
+        """The start of a text. With `markers`, those of a chat template become their own tokens."""
+        return self.tokens_of(os.fsencode(text[: 64 * most]), True, markers)[:most]
+
+    def tokens_of(self, data: bytes, adds_ends: bool, markers: bool) -> list[int]:
+        """It `adds_ends` as the model wants them: a token for the start of a text, or its end."""
         if self._api.llama_vocab_type(self._vocabulary) == _NO_VOCABULARY:
-            count = self._api.llama_vocab_n_tokens(self._vocabulary)
-            return [ord(letter) % count for letter in text[:most]]
-        data = text[: 64 * most].encode()
+            return [byte % self.words for byte in data]
         tokens = (c.c_int32 * (3 * len(data) + 8))()  # a space can become three bytes
         count = self._api.llama_tokenize(
-            self._vocabulary, data, len(data), tokens, len(tokens), True, False
+            self._vocabulary, data, len(data), tokens, len(tokens), adds_ends, markers
         )
-        return list(tokens[: min(max(count, 0), most)])
+        return list(tokens[: max(count, 0)])
+
+    def piece(self, token: int, markers: bool = False) -> bytes:
+        """A token's text, which may be part of a letter."""
+        if token < 0 or self._api.llama_vocab_type(self._vocabulary) == _NO_VOCABULARY:
+            return b""
+        write = partial(self._api.llama_token_to_piece, self._vocabulary, token)
+        room = c.create_string_buffer(-write(None, 0, 0, markers))
+        write(room, len(room), 0, markers)
+        return room.raw
 
     @property
     def words(self) -> int:
@@ -164,19 +184,32 @@ class Session(Model):
             turn, room = api.llama_chat_message(b"user", data), c.create_string_buffer(1024)
             size = api.llama_chat_apply_template(template, c.byref(turn), 1, True, room, len(room))
             data = room.raw[:size] if 0 < size <= len(room) else data
-        tokens = (c.c_int32 * (3 * len(data) + 8))()
-        count = api.llama_tokenize(
-            self._vocabulary, data, len(data), tokens, len(tokens), True, True
-        )
-        return list(tokens[: max(count, 0)])
+        return self.tokens_of(data, adds_ends=True, markers=True)
 
     @contextlib.contextmanager
     def start(self, visitor: Visitor | None = None, flash: str = "") -> Iterator["Context"]:
-        """A new context, with an empty cache."""
+        """A new context, with an empty cache. The visitor does not see an encoder's nodes."""
+        if self.has_encoder and not self.source:
+            raise NpuError(
+                f"{self.path} has an encoder and a decoder, and this command handles only one of "
+                'them. Run it through "ggml-npu exec --stats FILE" to see what is offloaded.'
+            )
+        with self.open(visitor, flash, self.embeds) as context:
+            if self.has_encoder:
+                context.watch.visitor = None
+                context.encode(self.source)
+                context.watch.visitor = visitor
+            yield context
+
+    @contextlib.contextmanager
+    def open(
+        self, visitor: Visitor | None = None, flash: str = "", embeds: bool = False
+    ) -> Iterator["Context"]:
+        """A context in which nothing has run."""
         watch = Watch(self.ggml, visitor, self._poll)
         callback = self._api.ggml_backend_sched_eval_callback(watch) if visitor else None
-        with self._open(callback, flash or self.flash, self.embeds) as handle:
-            yield Context(self._api, self.handle, handle, watch, self.embeds)
+        with self._open(callback, flash or self.flash, embeds) as handle:
+            yield Context(self._api, self.handle, handle, watch, embeds)
 
     @contextlib.contextmanager
     def _open(self, callback: Any, flash: str, embeds: bool) -> Iterator[Any]:
@@ -210,6 +243,27 @@ class Session(Model):
             return np.concatenate([context.decode(tokens, all_outputs) for tokens in batches])
 
 
+class Encoder(Model):
+    """The half of a model such as T5 that reads the prompt. It lasts as long as its session."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__(session.path, with_plugin=False)
+        self._session = session
+
+    def expand(self, addresses: Iterable[int]) -> None:
+        self._session.expand(addresses)
+
+    def run(
+        self,
+        batches: Sequence[Sequence[int]],
+        visitor: Visitor | None = None,
+        all_outputs: bool = True,
+        state: "State | None" = None,
+    ) -> Floats:
+        with self._session.open(visitor) as context:
+            return np.concatenate([context.encode(tokens) for tokens in batches])
+
+
 @dataclass(frozen=True)
 class State:
     """What a context remembers of its first `position` tokens. It suits any device."""
@@ -222,8 +276,8 @@ class Context:
     """One sequence. It holds up to `cells` tokens, and takes up to `batch` at once."""
 
     def __init__(self, api: Any, model: Any, handle: Any, watch: "Watch", embeds: bool) -> None:
-        self._api, self._model, self._handle = api, model, handle
-        self._watch, self._embeds = watch, embeds
+        self._api, self._model, self.handle = api, model, handle
+        self.watch, self._embeds = watch, embeds
         self._words = api.llama_vocab_n_tokens(api.llama_model_get_vocab(model))
         self.position = 0
         self.batch: int = api.llama_n_ubatch(handle)
@@ -233,25 +287,47 @@ class Context:
 
     def decode(self, tokens: Sequence[int], all_outputs: bool) -> Floats:
         """Appends the tokens. Returns the outputs' logits, or the embeddings."""
-        self._watch.compute(lambda: self._decode(tokens, all_outputs or self._embeds))
-        self.position += len(tokens)
         if self._embeds:
+            self._compute(self._api.llama_decode, tokens, all_outputs=True)
+            self.position += len(tokens)
             return self._embeddings(len(tokens))
-        shape = (len(tokens) if all_outputs else 1, self._words)
-        return np.ctypeslib.as_array(self._api.llama_get_logits(self._handle), shape).copy()
+        logits = []
+        for start in range(0, len(tokens), self.batch):
+            batch = tokens[start : start + self.batch]
+            self._compute(self._api.llama_decode, batch, all_outputs)
+            self.position += len(batch)
+            shape = (len(batch) if all_outputs else 1, self._words)
+            rows = self._api.llama_get_logits(self.handle)
+            logits.append(np.ctypeslib.as_array(rows, shape).copy())
+        return np.concatenate(logits) if all_outputs and len(logits) > 1 else logits[-1]
+
+    def encode(self, tokens: Sequence[int]) -> Floats:
+        """Starts afresh, with the encoder's reading of these tokens. Returns a row for each."""
+        self.truncate(0)
+        self._compute(self._api.llama_encode, tokens, all_outputs=True)
+        return self._embeddings(len(tokens))
+
+    def truncate(self, position: int) -> None:
+        """Forgets the tokens from there on. A recurrent state can only forget all of them."""
+        memory = self._api.llama_get_memory(self.handle)
+        if position and self._api.llama_memory_seq_rm(memory, 0, position, -1):
+            self.position = position
+        else:
+            self._api.llama_memory_seq_rm(memory, 0, -1, -1)
+            self.position = 0
 
     def _embeddings(self, tokens: int) -> Floats:
-        api, pooling = self._api, self._api.llama_pooling_type(self._handle)
+        api, pooling = self._api, self._api.llama_pooling_type(self.handle)
         width = api.llama_model_n_embd_out(self._model)
         if pooling == api.LLAMA_POOLING_TYPE_NONE:
-            rows = api.llama_get_embeddings(self._handle)
+            rows = api.llama_get_embeddings(self.handle)
             return np.ctypeslib.as_array(rows, (tokens, width)).copy()
-        row = api.llama_get_embeddings_seq(self._handle, 0)
+        row = api.llama_get_embeddings_seq(self.handle, 0)
         if pooling == api.LLAMA_POOLING_TYPE_RANK:  # the 1 is a scale for scores that are near 0
             return np.array([[*row[: api.llama_model_n_cls_out(self._model)], 1]], np.float32)
         return np.array([row[:width]], np.float32)
 
-    def _decode(self, tokens: Sequence[int], all_outputs: bool) -> int:
+    def _compute(self, function: Any, tokens: Sequence[int], all_outputs: bool) -> None:
         batch = self._api.llama_batch_init(len(tokens), 0, 1)
         batch.n_tokens = len(tokens)
         for i, token in enumerate(tokens):
@@ -259,18 +335,18 @@ class Context:
             batch.n_seq_id[i], batch.seq_id[i][0] = 1, 0
             batch.logits[i] = all_outputs or i == len(tokens) - 1
         try:
-            return int(self._api.llama_decode(self._handle, batch))
+            self.watch.compute(lambda: int(function(self.handle, batch)))
         finally:
             self._api.llama_batch_free(batch)
 
     def save(self) -> State:
-        data = (c.c_uint8 * self._api.llama_state_get_size(self._handle))()
-        if not self._api.llama_state_get_data(self._handle, data, len(data)):
+        data = (c.c_uint8 * self._api.llama_state_get_size(self.handle))()
+        if not self._api.llama_state_get_data(self.handle, data, len(data)):
             raise NpuError(f"llama.cpp cannot save its cache: {llama.reason('it gave no reason')}.")
         return State(self.position, data)
 
     def restore(self, state: State) -> None:
-        if not self._api.llama_state_set_data(self._handle, state.data, len(state.data)):
+        if not self._api.llama_state_set_data(self.handle, state.data, len(state.data)):
             why = llama.reason("it gave no reason")
             raise NpuError(f"llama.cpp cannot restore its cache: {why}.")
         self.position = state.position

@@ -18,7 +18,8 @@ import numpy as np
 
 from ggml_npu import runtime
 from ggml_npu.errors import NpuError
-from ggml_npu.host.llama import Chat, Offload, bindings
+from ggml_npu.host.chat import Chat
+from ggml_npu.host.llama import Offload, bindings
 from ggml_npu.host.session import BATCH, Context, Session
 from ggml_npu.qnn import chips
 from ggml_npu.tools.estimate import compile_for, cost_of

@@ -30,6 +30,35 @@ def _layer(prefix, output, norms):
     return shapes | biases
 
 
+def write_t5(path, layers=2, gains=None):
+    writer = gguf.GGUFWriter(path, "t5")
+    writer.add_context_length(512)
+    writer.add_embedding_length(WIDTH)
+    writer.add_feed_forward_length(HIDDEN)
+    writer.add_block_count(layers)
+    writer.add_head_count(HEADS)
+    writer.add_layer_norm_rms_eps(1e-6)
+    writer.add_relative_attn_buckets_count(32)
+    writer.add_decoder_start_token_id(0)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(WORDS)
+    writer.add_token_scores([0.0] * len(WORDS))
+    kinds = gguf.TokenType
+    writer.add_token_types(
+        [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * 3]
+    )
+    shapes = dict.fromkeys(["token_embd", "output"], (len(WORDS), WIDTH))
+    for half, attentions in ("enc", ["attn"]), ("dec", ["attn", "cross_attn"]):
+        layer = {f"{kind}_{part}": (WIDTH, WIDTH) for kind in attentions for part in "qkvo"}
+        layer |= {f"{kind}_norm": (WIDTH,) for kind in [*attentions, "ffn"]}
+        layer |= dict.fromkeys(["ffn_gate", "ffn_up"], (HIDDEN, WIDTH))
+        layer |= {"ffn_down": (WIDTH, HIDDEN)}
+        shapes |= {f"{half}.blk.{i}.{name}": layer[name] for i in range(layers) for name in layer}
+        shapes |= {f"{half}.blk.0.attn_rel_b": (32, HEADS), f"{half}.output_norm": (WIDTH,)}
+    _write(writer, {f"{name}.weight": shape for name, shape in shapes.items()}, gains)
+    return path
+
+
 def write_bert(path, pooling="MEAN", positions=128):
     writer = gguf.GGUFWriter(path, "bert")
     writer.add_context_length(positions)
