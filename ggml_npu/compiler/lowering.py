@@ -3,16 +3,23 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+import numpy as np
+
 from ggml_npu.compiler.chunk import prepare_chunk
 from ggml_npu.compiler.passes import in_integers, run_passes
 from ggml_npu.compiler.widths import computes_in_floats
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.frontend.bit_exact_copies import retype
 from ggml_npu.frontend.dataflow import Cut, Dataflow, Place
-from ggml_npu.ir.graph import Graph, Op
+from ggml_npu.frontend.marks import Limit
+from ggml_npu.ir.graph import Graph, Op, Value
 from ggml_npu.ir.snapshot import Node, Tensor
 from ggml_npu.lower import LOWERINGS, MOVES, lower
 from ggml_npu.lower.attention.kv_attention import cache_orders
+from ggml_npu.passes.biases import centre_biases
+from ggml_npu.passes.exponents import find_exponents
+from ggml_npu.passes.scales import scale
+from ggml_npu.passes.watch import find_watched, watch_inputs
 from ggml_npu.qnn.target import Numerics, Target
 from ggml_npu.quant.calibration import Calibration
 from ggml_npu.quant.converter import RULES
@@ -26,6 +33,10 @@ from ggml_npu.wire.signature import Signature
 
 _FUSED = ("FLASH_ATTN_EXT", "SOFT_MAX", "SET_ROWS")  # what a signature's attention stands for
 _NONE = {"NONE"}  # not even what the CPU is expected to do sooner
+
+
+class Refused(Exception):
+    """Its host did not ask first, as an RPC server does not, or could not place it elsewhere."""
 
 
 def parse_cpu_ops(text: str) -> frozenset[str]:
@@ -110,6 +121,8 @@ def lower_split(
     """Raises `Cut`, with the position of a node that must start a new graph."""
     nodes = nodes_of(tensors)
     special = prepare_chunk(g, tensors, signature, bucket) if signature else {}
+    if g.target.compute_type == np.float16:
+        centre_biases(g, nodes)
     if not (signature and signature.having(RoleKind.MASK, RoleKind.STATE)):
         nodes = list(retype(nodes, MOVES, g.target))
     for position, node in enumerate(nodes):
@@ -122,21 +135,31 @@ def lower_split(
         except Cut:
             raise Cut(position) from None
         except Unsupported as reason:
-            raise NpuError(
-                f"{g.target.name} was given a {node.op} that it cannot run ({reason}). Keep "
-                "its tensors on the CPU: in llama.cpp with -nkvo for the KV cache, or -ot."
+            if len(nodes) > 1:  # so that ggml's CPU stands in for this node alone
+                raise Cut(position or 1) from None
+            raise Refused(
+                f"{g.target.name} cannot run a {node.op} that it was given: {reason}"
             ) from None
 
 
-def finish(g: Dataflow, forms: ChosenForms) -> Graph:
-    """The whole graph. It turns to integers before it is cut, so that codes cross the cuts."""
+def finish(
+    g: Dataflow, forms: ChosenForms, tensors: Sequence[Tensor]
+) -> tuple[Graph, dict[Value, Limit]]:
+    """The whole graph, and what to watch in it.
+
+    It turns to integers before it is cut, so that quantised values cross the cuts.
+    """
     graph = g.close()
+    if g.target.compute_type != np.float16:
+        return graph, {}
+    watch_inputs(g)
+    graph = scale(g, graph, find_exponents(tensors))
     if not forms.calibration:
-        return graph
+        return graph, find_watched(g, graph)
     places = {op.outputs[0]: g.places[op] for op in graph.ops}
     graph, origins = in_integers(g, graph, g.expected, forms.numerics)
     g.places = {op: places[origins[op].outputs[0]] for op in graph.ops}
-    return graph
+    return graph, {}
 
 
 def nodes_of(snapshot: Sequence[Tensor]) -> list[Node]:

@@ -12,17 +12,19 @@ from functools import cache
 from typing import NamedTuple
 
 from ggml_npu.compiler.dump import Dump
-from ggml_npu.compiler.lowering import finish, forms_for, lower_split, nodes_of, why_static
+from ggml_npu.compiler.lowering import Refused, finish, forms_for, lower_split, nodes_of, why_static
 from ggml_npu.compiler.passes import run_passes
 from ggml_npu.compiler.widths import widths
 from ggml_npu.frontend import constants
 from ggml_npu.frontend.dataflow import Cut, Dataflow
+from ggml_npu.frontend.marks import Limit
 from ggml_npu.ir.graph import Graph, Value
 from ggml_npu.ir.snapshot import Tensor
 from ggml_npu.ir.text import data_text, graph_text
 from ggml_npu.partition import pieces
 from ggml_npu.partition.cost import Cost, compiled_size, weights_of
 from ggml_npu.partition.shards import Budget, Sharding, layer_places, shard
+from ggml_npu.passes.watch import peaks_port, with_peaks
 from ggml_npu.qnn.backend import can_share_weights
 from ggml_npu.qnn.target import Numerics
 from ggml_npu.quant.forms import ChosenForms
@@ -41,6 +43,8 @@ def plan(snapshot: Sequence[Tensor], scope: Scope, budget: Budget, numerics: Num
         return _Planner(snapshot, scope, budget, numerics).plan()
     except Cut as cut:
         return Plan(cut=cut.args[0])
+    except Refused as refusal:
+        return Plan(refusal=str(refusal))
 
 
 @dataclass
@@ -62,6 +66,7 @@ class _Home:
 class _Lowered(NamedTuple):
     g: Dataflow
     graph: Graph
+    watched: dict[Value, Limit]
     forms: ChosenForms
 
 
@@ -85,7 +90,7 @@ class _Planner:
     def plan(self) -> Plan:
         scope, nodes = self._scope, nodes_of(self._snapshot)
         first = buckets(scope, both_kinds=True)[0]
-        g, graph, forms = lowered = self._lower(first)
+        g, graph, _, forms = lowered = self._lower(first)
         if not graph.outputs:
             return Plan()
         wanted = buckets(scope)
@@ -149,13 +154,17 @@ class _Planner:
         g.largest_weight = self._budget.largest_weight
         g.sets_attention_apart = self._prefers_apart and bool(self._sharding.starts)
         lower_split(g, tensors, self._scope.signature, bucket)
-        return _Lowered(g, finish(g, forms), forms)
+        return _Lowered(g, *finish(g, forms, tensors), forms)
 
     def _program(self, bucket: Bucket, lowered: _Lowered) -> Program:
-        g, graph, _ = lowered
+        g, graph, watched, _ = lowered
         dump = Dump(lambda: snapshot_for(self._snapshot, self._scope, bucket))
-        steps = []
+        steps, outputs = [], list(g.ports.outputs)
         for piece in pieces.cut(self._target, graph, g.places, self._sharding):
+            with_watch, limits = with_peaks(self._target, piece.graph, watched)
+            piece = replace(piece, graph=with_watch)
+            if limits:
+                outputs.append(peaks_port(with_watch.outputs[-1], limits))
             home = self._home(piece, bucket, dump)
             home.context.buckets.append(bucket)
             steps.append((home, [piece.graph.inputs[i] for i in home.inputs], piece.graph.outputs))
@@ -166,7 +175,7 @@ class _Planner:
         numbers = {port.value: number for number, port in enumerate(inputs)}
         # What passes between calls takes a port, which is free again after its last reader.
         last = {value: at for at, (_, reads, _) in enumerate(steps) for value in reads}
-        results = {port.value for port in g.ports.outputs}
+        results = {port.value for port in outputs}
         free: defaultdict[Hashable, list[int]] = defaultdict(list)
         for at, (_, reads, writes) in enumerate(steps):
             for value in (value for value in writes if value not in results):
@@ -177,12 +186,12 @@ class _Planner:
             for value in reads:
                 if last[value] == at and value not in ports:
                     free[value.shape, value.dtype].append(numbers[value])
-        numbers |= {port.value: len(inputs) + i for i, port in enumerate(g.ports.outputs)}
+        numbers |= {port.value: len(inputs) + i for i, port in enumerate(outputs)}
         calls = [
             Call(home.context.index, home.graph, [numbers[value] for value in (*reads, *writes)])
             for home, reads, writes in steps
         ]
-        return Program(bucket, inputs, g.ports.outputs, calls)
+        return Program(bucket, inputs, outputs, calls)
 
     def _home(self, piece: pieces.Piece, bucket: Bucket, dump: Dump) -> _Home:
         """Finds the piece among those that were met before, or adds it to its shard."""

@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,8 +10,10 @@ import numpy as np
 
 from ggml_npu.errors import Unsupported
 from ggml_npu.frontend import constants
+from ggml_npu.frontend.changes import write_as_change
 from ggml_npu.frontend.forms import Forms
 from ggml_npu.frontend.layout import Layout, extract, from_memory_order, overlay, to_memory_order
+from ggml_npu.frontend.marks import Limit, Marks
 from ggml_npu.frontend.ports import Ports, Window, working_type
 from ggml_npu.frontend.rounding import can_round, rounded
 from ggml_npu.ir.graph import Graph, Op, Value
@@ -65,6 +67,7 @@ class Dataflow(Builder):
         self.sets_attention_apart = False
         self.largest_weight = sys.maxsize  # a matrix of more elements is multiplied in parts
         self.expected: dict[Value, Range] = {}  # for the integer pass
+        self.marks = Marks()
         self.has_one_slot = False  # C gives it the one slot of each recurrent state that it needs
         self._padding: tuple[Tensor, int] | None = None
         self._substitutes: dict[int, Value | Callable[[], Value]] = {}
@@ -72,6 +75,10 @@ class Dataflow(Builder):
 
     def producer(self, value: Value) -> Op | None:
         return self._producers.get(value)
+
+    def unreshaped(self, value: Value) -> Value:
+        op = self.producer(value)
+        return op.inputs[0] if op and op.type == "Reshape" else value
 
     def range_of(self, tensor: Tensor) -> Range | None:
         return self.forms.range_of(tensor)
@@ -84,6 +91,32 @@ class Dataflow(Builder):
             op = self.producer(x)
             x = op.inputs[0] if op and op.type in ("Reshape", "Cast") else None
         return value
+
+    def mark(self, value: Value, tensor: Tensor | None) -> Value:
+        """Says whose elements these are, so that they are watched, and scaled if need be."""
+        for each in self._forms_of(value) if tensor else ():
+            assert tensor
+            self.marks.tensors.setdefault(each, tensor)
+        return value
+
+    def unmark(self, value: Value) -> Value:
+        """For a mask, or for values whose only reader bounds and watches them itself."""
+        for each in self._forms_of(value):
+            self.marks.tensors.pop(each, None)
+        return value
+
+    def watch_inside(self, value: Value, node: Node, most: float, factor: float = 1) -> Value:
+        """If it passes `most`, its peak times `factor` is learned as `node.seen.inner`."""
+        limit = Limit(most=most, tensor=node.index, factor=factor)
+        self.marks.inner |= dict.fromkeys(self._forms_of(value), limit)
+        return value
+
+    def _forms_of(self, value: Value) -> Iterator[Value]:
+        """A later reshape or transpose may be made from any of these."""
+        yield value
+        while (op := self.producer(value)) and op.type in ("Reshape", "Transpose", "Cast"):
+            value = op.inputs[0]
+            yield value
 
     def set_apart(self, *groups: Sequence[Value]) -> list[Sequence[Value]]:
         """Lets the rest of this node's ops be a graph of their own, which all layers can share.
@@ -171,7 +204,8 @@ class Dataflow(Builder):
         if not writes:
             if tensor.root.constant:
                 return self._bake(tensor, layout)
-            return self.expect(self.ports.read(tensor), self.range_of(tensor.root))
+            value = self.mark(self.ports.read(tensor), tensor.root)
+            return self.expect(value, self.range_of(tensor.root))
         *earlier, last = writes
         if not can_round(last.node.type, last.node.as_bits):
             raise Cut
@@ -219,7 +253,7 @@ class Dataflow(Builder):
 
     def write(self, node: Node, value: Value) -> None:
         value = self.as_stored(node, self.reshape(value, node.shape))
-        self.expect(value, self.range_of(node))
+        self.expect(self.mark(value, node), self.range_of(node))
         self._writes[node.root].append(_Write(node, Layout.of(node), value))
 
     def write_rows(self, node: Node, indices: Tensor, rows: Value) -> None:
@@ -262,7 +296,8 @@ class Dataflow(Builder):
             values[0] = self.add(values[0], self.ports.zero(values[0].dtype))
         for write, value in zip(kept, values, strict=True):
             self.place = self.places[op] if (op := self.producer(value)) else self.place
-            self.ports.write(write.node, value, write.indices)
+            if write.indices or not write_as_change(self, write.node, value):
+                self.ports.write(write.node, value, write.indices)
         return self.finish([port.value for port in self.ports.outputs])
 
 

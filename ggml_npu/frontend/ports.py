@@ -1,6 +1,6 @@
 """The edge of a graph: how ggml's memory becomes QNN inputs, and QNN outputs become memory."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 
 import numpy as np
@@ -13,6 +13,7 @@ from ggml_npu.ir.snapshot import Tensor, Type, block_of
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.choices import host_gathers, port_shape
 from ggml_npu.wire.plan import Port, PortKind
+from ggml_npu.wire.schema import WATCH_LIMIT
 
 _NATIVE = {Type.F32: np.float32, Type.F16: np.float16, Type.I32: np.int32}
 _NO_FLOAT_FORM = {Type.I8, Type.I16, Type.I64, Type.F64, Type.Q8_1, Type.Q8_K}
@@ -69,6 +70,9 @@ class Ports:
     def inputs(self) -> dict[Value, Port]:
         return {port.value: port for port in self._inputs.values()}
 
+    def update_inputs(self, changed: Mapping[Value, Port]) -> None:
+        self._inputs = {key: changed.get(port.value, port) for key, port in self._inputs.items()}
+
     def read(self, tensor: Tensor) -> Value:
         """What memory holds before the graph runs."""
         g, layout, dtype = self._g, Layout.of(tensor), stored_type(tensor)
@@ -88,6 +92,8 @@ class Ports:
     def _cover(self, tensor: Tensor, layout: Layout) -> tuple[int, Value] | None:
         """A stretch of a KV cache or the like, for the device to slice in place of a host copy."""
         if not (tensor.root.persistent and self._g.target.slices_in_place):
+            return None
+        if tensor.root.seen.peak > WATCH_LIMIT / 2:  # the host must copy it to scale it
             return None
         (count, stride), size = layout.runs[0], block_of(tensor.type)[1]
         start = layout.offset // stride * stride if stride else 0

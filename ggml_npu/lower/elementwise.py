@@ -46,7 +46,11 @@ def unary(g: Dataflow, node: Node) -> Value:
 
 @lowers("SCALE", params="ff", axes=rules.by_element)
 def scale(g: Dataflow, node: Node, factor: float, bias: float) -> Value:
-    return g.add(g.mul(g.read(node.src(0)), factor), bias)
+    x, about = g.read(node.src(0)), np.finfo(g.target.compute_type)
+    if 0 < abs(factor) < math.inf and not about.smallest_normal <= abs(factor) <= about.max:
+        step = 2.0 ** round(math.log2(abs(factor)) / 2)  # the type holds each half of it
+        x, factor = g.mul(x, step), factor / step
+    return g.add(g.mul(x, factor), bias)
 
 
 @lowers("SCALE_BY", sources=3, axes=rules.by_scalars)

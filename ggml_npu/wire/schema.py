@@ -387,7 +387,7 @@ PORT = Record(
     "uint32_t converts // the port holds float32 (1) or 16-bit codes (2), whatever the span's type",
     "uint32_t fill // an element for where the port is larger than the span",
     "int64_t ne[4], nb[4] // the port's bytes, along the span's axes",
-    "int64_t args[5] // a RANGE's offset, a start in the table, a FLOAT_ argument, or an INDEX's window",
+    "int64_t args[5] // a RANGE's offset, a start in the table, FLOAT_s, or an INDEX's window",
 )
 ROTATION = Record(
     "wire_rotation",

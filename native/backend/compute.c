@@ -17,6 +17,8 @@ typedef struct {
     npu_route *route;
     size_t done;      // nodes whose results are committed
     npu_stand_in cpu;
+    npu_reference sample; // of the part at hand, if ggml's CPU computed it to find its scales
+    bool has_sampled;
 } split;
 
 typedef struct {
@@ -142,6 +144,8 @@ static npu_status run_next(split *it, size_t *end) {
     npu_lookup lookup;
     for (;;) {
         NPU_TRY(snapshot_range(s, it->done, *end, provider_identity(it->provider)));
+        reference_free(&it->sample);
+        NPU_TRY(stand_in_to_learn(&it->cpu, &it->sample));
         lookup = (npu_lookup){.runner = runner, .abort = runner->chunks.abort};
         npu_status status = lookup_plan(it->provider, runner->signatures, s, &lookup);
         it->cpu.signature = lookup.match.signature;
@@ -164,7 +168,9 @@ static npu_status run_next(split *it, size_t *end) {
     }
     lookup_ahead(it->provider, s, &lookup);
     NPU_TRY(add_part(it->route, s, &lookup, *end));
-    return run_part(it, &it->route->parts.items[it->route->parts.count - 1], lookup.plan, true);
+    NPU_TRY(run_part(it, &it->route->parts.items[it->route->parts.count - 1], lookup.plan, true));
+    it->has_sampled |= it->sample.count > 0;
+    return reference_commit(&it->sample); // later parts learn from these results
 }
 
 // After a restart of the NPU or an overflow, this goes on with the part that failed.
@@ -210,7 +216,8 @@ npu_status compute_graph(npu_runner *runner, const ggml_graph *graph) {
     split it = {runner, runtime, provider, graph, .route = &runner->routes[graph->uid % NPU_COUNT(runner->routes)]};
     it.cpu = (npu_stand_in){provider, &runner->cpu, runner->chunks.abort, graph, .snapshot = &runner->snapshot};
     status = execute_with_recovery(runtime->chosen, run_rest, &it);
-    if (runtime->mode != NPU_RUN) clear_indices(graph);
+    reference_free(&it.sample);
+    if (runtime->mode != NPU_RUN && !it.has_sampled) clear_indices(graph);
     runner->cpu_us = runner->cpu.us;
     trace_span(&runtime->trace, "split", start);
     return status;

@@ -276,4 +276,5 @@ void reference_free(npu_reference *reference) {
         free(reference->items[i].expected);
     }
     free(reference->items);
+    *reference = (npu_reference){0};
 }

@@ -39,14 +39,16 @@ npu_status stand_in_allow(npu_stand_in *it, npu_status why, npu_digest topic) {
 
 static npu_digest name_of(const npu_stand_in *it) { return learned_name(it->snapshot, it->signature); }
 
-// It changes no tensor unless it `commits`.
-static npu_status compute_exactly(npu_stand_in *it, wire_seen *seen, bool commits) {
-    npu_reference reference = {0};
+static npu_status compute_exactly(npu_stand_in *it, npu_reference *reference, wire_seen *seen) {
     it->backend->unlocks = true;
-    npu_status status = reference_compute(it->backend, it->snapshot, it->abort, &reference, seen);
+    npu_status status = reference_compute(it->backend, it->snapshot, it->abort, reference, seen);
     it->backend->unlocks = false;
-    if (!status && commits) status = reference_commit(&reference);
-    reference_free(&reference);
+    return status;
+}
+
+static npu_status commit(npu_status status, npu_reference *reference) {
+    if (!status) status = reference_commit(reference);
+    reference_free(reference);
     return status;
 }
 
@@ -60,7 +62,8 @@ static bool exceeds_fp16(const npu_stand_in *it) {
 
 npu_status stand_in_compute(npu_stand_in *it) {
     count(it);
-    if (exceeds_fp16(it)) return compute_exactly(it, NULL, true);
+    npu_reference reference = {0};
+    if (exceeds_fp16(it)) return commit(compute_exactly(it, &reference, NULL), &reference);
     it->backend->unlocks = true;
     npu_status status = cpu_compute(it->backend, it->graph, it->snapshot, it->first, it->end, it->abort);
     it->backend->unlocks = false;
@@ -80,11 +83,11 @@ static void add_inner_peak(void *state, int32_t tensor, float peak) {
 }
 
 // `overflowed` has what the device saw inside ops, of which the CPU takes only a sample.
-static npu_status learn(npu_stand_in *it, const npu_ports *overflowed, bool commits, bool *is_news) {
+static npu_status learn(npu_stand_in *it, const npu_ports *overflowed, npu_reference *reference, bool *is_news) {
     evidence all = {calloc(it->snapshot->records.count, sizeof(wire_seen)), it->snapshot->records.count};
     if (!all.seen) return npu_out_of_memory(all.count * sizeof(wire_seen));
     if (overflowed) watch_inner_peaks(overflowed, add_inner_peak, &all);
-    npu_status status = compute_exactly(it, all.seen, commits);
+    npu_status status = compute_exactly(it, reference, all.seen);
     *is_news = !status && learned_add(it->provider, name_of(it), it->snapshot, all.seen);
     free(all.seen);
     return status;
@@ -92,26 +95,26 @@ static npu_status learn(npu_stand_in *it, const npu_ports *overflowed, bool comm
 
 npu_status stand_in_for_overflow(npu_stand_in *it) {
     npu_runtime *runtime = it->provider->runtime;
-    bool is_news, may_stand_in = runtime->settings.check != CHECK_FAIL;
-    NPU_TRY(learn(it, runtime->overflowed, may_stand_in, &is_news));
     char cause[128];
     NPU_FORMAT(cause, "some of this model's values left the range that %s computes in", runtime->chosen->name);
-    if (!may_stand_in) return npu_fail("%s%s", cause, is_news ? ". It has scales for them from now on" : "");
+    npu_reference reference = {0};
+    bool is_news = false;
+    npu_status status = learn(it, runtime->overflowed, &reference, &is_news);
+    if (!status && runtime->settings.check == CHECK_FAIL)
+        status = npu_fail("%s%s", cause, is_news ? ". It has scales for them from now on" : "");
+    NPU_TRY(commit(status, &reference));
 
     const char *remedy = "ggml's CPU computes each step in which that happens, so the results are right but slower.";
-    if (is_news) remedy = "ggml's CPU computed that step. The model is compiled again with scales for them, once.";
+    if (is_news) remedy = "ggml's CPU computed that step, and the model is compiled again with scales for them.";
     tell_once(it, cause, remedy, (npu_digest){0});
     count(it);
     return NPU_OK;
 }
 
-npu_status stand_in_to_learn(npu_stand_in *it, bool *has_computed) {
+npu_status stand_in_to_learn(npu_stand_in *it, npu_reference *reference) {
     const npu_runtime *runtime = it->provider->runtime;
-    bool is_ahead = runtime->mode == NPU_COMPILE_ONLY && (runtime->learns || it->provider->cache.bundle.role);
-    // Once a dispatch has been left out, the inputs that other splits make are meaningless.
-    bool has_inputs = it->snapshot->constants.count || !runtime->has_skipped;
-    *has_computed = is_ahead && has_inputs && runtime->chosen->is_htp &&
-                    !learned_find(it->provider, name_of(it), it->snapshot).size;
-    bool is_news;
-    return *has_computed ? learn(it, NULL, true, &is_news) : NPU_OK;
+    bool is_ahead = runtime->mode == NPU_COMPILE_ONLY && (runtime->learns || runtime->settings.bundling), is_news;
+    if (!is_ahead || !runtime->chosen->is_htp || !it->snapshot->constants.count) return NPU_OK;
+    if (learned_find(it->provider, name_of(it), it->snapshot).size) return NPU_OK;
+    return learn(it, NULL, reference, &is_news);
 }

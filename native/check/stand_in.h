@@ -2,7 +2,7 @@
 #pragma once
 
 #include "batch/signature.h"
-#include "check/cpu.h"
+#include "check/reference.h"
 
 // One for each split.
 typedef struct {
@@ -23,5 +23,6 @@ npu_status stand_in_allow(npu_stand_in *it, npu_status why, npu_digest topic);
 npu_status stand_in_compute(npu_stand_in *it);
 // After a run has failed with NPU_OVERFLOW. It learns the scales that the model needs.
 npu_status stand_in_for_overflow(npu_stand_in *it);
-// Before a model is compiled ahead of use, unless something has been learned of it. True if it computed the part.
-npu_status stand_in_to_learn(npu_stand_in *it, bool *has_computed);
+// Before a model is compiled ahead of use, unless something has been learned of it. It changes no tensor, and
+// leaves the part's results in `reference`.
+npu_status stand_in_to_learn(npu_stand_in *it, npu_reference *reference);

@@ -166,7 +166,6 @@ npu_status program_execute(npu_runtime *runtime, const npu_plan *plan, npu_progr
             NPU_TRY(execute_graph(runtime, &shard->context, &shard->graphs[call->graph], &program->ports, arguments,
                                   program->hints + next, "run a graph"));
         }
-        runtime->has_skipped |= runtime->mode != NPU_RUN;
         runtime->counters.dispatches++;
         add_estimate(&runtime->estimated, &shard->wires[call->graph].estimate);
         next += call->argument_count;

@@ -36,7 +36,7 @@ typedef struct {
     void (*on_error)(const char *message);
     void (*on_width)(const void *tensor, int width);
     _Atomic bool is_quiet;
-    bool learns, has_skipped; // see stand_in_to_learn
+    bool learns; // see npu_set_learning
 
     struct { // see resident.h
         NPU_LIST(struct npu_plan *) plans;

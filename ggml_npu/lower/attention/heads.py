@@ -26,7 +26,7 @@ def head_of(g: Dataflow, x: Value, head: int) -> Value:
     if op.type == "StridedSlice":
         return g.slice(parts[0], 3, *op.params["ranges"].tolist()[3])
     (result,) = g.multi_op(op.type, parts, [Value(shape, x.dtype)], **op.params)
-    return g.expect(result, g.expected.get(x))
+    return g.expect(g.mark(result, g.marks.tensors.get(x)), g.expected.get(x))
 
 
 def _keeps_heads_apart(op: Op) -> bool:

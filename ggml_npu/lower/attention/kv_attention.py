@@ -14,8 +14,9 @@ from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.frontend.forms import Cells, QuantisedAttention
 from ggml_npu.frontend.rounding import can_round, rounded
 from ggml_npu.ir.graph import Shape, Value
-from ggml_npu.ir.snapshot import Tensor, Type
+from ggml_npu.ir.snapshot import Node, Tensor, Type
 from ggml_npu.lower.attention.blocks import BLOCK, attend_blocks
+from ggml_npu.lower.attention.centring import FINE, Centre, needs_centring
 from ggml_npu.lower.attention.heads import head_of
 from ggml_npu.lower.attention.kv_windows import AS_IN_GGML, new_rows, window_order
 from ggml_npu.lower.attention.masking import MASKED, bounded, widened, with_mask
@@ -89,6 +90,7 @@ def _scaled(g: Dataflow, x: Value, factor: float) -> Value:
     if not total or total.type != "ElementWiseAdd" or len(products) != 2:
         return g.mul(x, factor)
     result = g.add(*(g.mul(a, g.mul(table, factor)) for a, table in products))
+    g.mark(result, g.marks.tensors.get(x))
     return g.expect(result, g.expected[x].times(factor) if x in g.expected else None)
 
 
@@ -132,6 +134,39 @@ def _scores(g: Dataflow, attention: Attention, products: Value) -> Value:
         return g.mul(g.op("Tanh", [products]), attention.cap)
     # The host keeps keys within the range of fp16, so in fp32 the mask outweighs any product.
     return bounded(g, products) if products.dtype == np.float16 else products
+
+
+def _softmax_of(attention: Attention) -> Node:
+    return attention.inner[1] if attention.inner else attention.result
+
+
+def _own_scores(g: Dataflow, attention: Attention, products: Value) -> Value:
+    """Of a chunk's own keys. What all scores share shows in these, which are few to watch."""
+    scores = _scores(g, attention, products)
+    if attention.cap or needs_centring(g, _softmax_of(attention)):
+        return scores
+    return g.watch_inside(scores, _softmax_of(attention), FINE)
+
+
+def _centred(
+    g: Dataflow,
+    attention: Attention,
+    queries: Value,
+    keys: Sequence[Value],
+    mask: Value,
+    sink: Value | None,
+) -> tuple[Value, list[Value], Value | None]:
+    """One chain's queries, its old and new keys, and its sink."""
+
+    def masked_scores(factor: float) -> Value:
+        small, tokens = g.mul(queries, factor), mask.shape[2]
+        products = g.matmul(small, keys[0]), g.matmul(small, keys[1], transpose_b=True)
+        repeats = queries.shape[2] // tokens if tokens > 1 else 1
+        return with_mask(g, [bounded(g, each) for each in products], mask, repeats)
+
+    centre = Centre.find(g, _softmax_of(attention), masked_scores)
+    longer = [centre.keys(keys[0], channels=2), centre.keys(keys[1])]
+    return centre.queries(queries), longer, sink and centre.sinks(sink)
 
 
 def _weights(g: Dataflow, scores: Value, sinks: Value | None) -> Value:
@@ -189,11 +224,13 @@ def _by_head(
         keys = [_as_reals(g, each[head]) for each in (old_keys, new_keys)]
         values = [_as_reals(g, each[head]) for each in (old_values, new_values)]
         sink = sinks and g.slice(sinks, 1, chain, chain + 1)
+        if not (coding or attention.cap) and needs_centring(g, _softmax_of(attention)):
+            q, keys, sink = _centred(g, attention, q, keys, mask, sink)
         if not coding and attends_in_blocks(g.target, values[0].shape[2]):
             result = _in_blocks(g, attention, q, keys, values, mask, sink)
         else:
             old, new = g.matmul(q, keys[0]), g.matmul(q, keys[1], transpose_b=True)
-            parts = [_scores(g, attention, each) for each in (old, new)]
+            parts = [_scores(g, attention, old), _own_scores(g, attention, new)]
             scores = with_mask(g, parts, mask, together if tokens > 1 else 1)
             weights = _weights(g, scores, sink)
             of_old = g.slice(weights, 3, 0, old.shape[3])
@@ -219,11 +256,11 @@ def _in_blocks(
     window, tokens = values[0].shape[2], mask.shape[2]
     repeats = queries.shape[2] // tokens if tokens > 1 else 1
     spans = [(first, min(first + BLOCK, window)) for first in range(0, window, BLOCK)]
-    products = [g.matmul(queries, g.slice(keys[0], 3, *span)) for span in spans]
-    products.append(g.matmul(queries, keys[1], transpose_b=True))
+    parts = [_scores(g, attention, g.matmul(queries, g.slice(keys[0], 3, *span))) for span in spans]
+    parts.append(_own_scores(g, attention, g.matmul(queries, keys[1], transpose_b=True)))
     scores = [
-        with_mask(g, [_scores(g, attention, each)], g.slice(mask, 3, *span), repeats)
-        for each, span in zip(products, [*spans, (window, mask.shape[3])], strict=True)
+        with_mask(g, [each], g.slice(mask, 3, *span), repeats)
+        for each, span in zip(parts, [*spans, (window, mask.shape[3])], strict=True)
     ]
     if sink:
         scores[-1] = g.concat([scores[-1], sink], 3)

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 
-from ggml_npu.errors import Unsupported
 from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Value
 from ggml_npu.ir.snapshot import Node, Tensor
@@ -15,7 +14,6 @@ from ggml_npu.qnn.ops import spread
 from ggml_npu.shapes import rules
 
 _ROW_TILE = 64
-_PRECISION_F16 = 20  # in ggml's ranking, where wider types have lower numbers
 
 
 def weight(g: Dataflow, matrix: Tensor) -> Value:
@@ -63,16 +61,9 @@ def ungrouped(g: Dataflow, x: Value, shape: tuple[int, ...]) -> Value:
     return g.reshape(x, shape)
 
 
-def check_range(g: Dataflow, precision: int) -> None:
-    """A model may declare that a product's activations need more range than fp16 has."""
-    if 0 < precision < _PRECISION_F16 and g.target.compute_type == np.float16:
-        raise Unsupported.hardware("activations that need the range of BF16 or F32")
-
-
-# The first parameters are hints on accumulation and structure.
-@lowers("MUL_MAT", sources=2, params="___i", axes=rules.product)
-def mul_mat(g: Dataflow, node: Node, precision: int) -> Value:
-    check_range(g, precision)
+# The parameters are hints on precision, which passes/exponents.py reads, and on structure.
+@lowers("MUL_MAT", sources=2, params="____", axes=rules.product)
+def mul_mat(g: Dataflow, node: Node) -> Value:
     a, batch = node.src(0), node.src(0).shape[:2]
     if not a.size:
         return g.static(node.shape, g.target.compute_type, lambda: np.zeros(node.shape))

@@ -17,16 +17,19 @@ import numpy as np
 from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Array, Value
 from ggml_npu.lower.products.triangle import inverted
+from ggml_npu.lower.recurrent.memory import TURN, Decay, Memory
 from ggml_npu.qnn.ops import exp, pad, repeat_for
 
-Step = tuple[Value, Value]  # outputs, as [sequences, tokens, heads, n], and the state after them
-TURN, BY_TOKEN = (0, 1, 3, 2), (0, 2, 1, 3)
+BY_TOKEN = (0, 2, 1, 3)
 _LOWEST_GATE = -100.0  # so that no sum overflows fp16
 
 
 class Chunk(ABC):
-    def __init__(self, g: Dataflow) -> None:
-        self._g = g
+    """Each of its steps advances a memory, and gives outputs as [sequences, tokens, heads, n]."""
+
+    def __init__(self, g: Dataflow, decay: Decay) -> None:
+        """`decay` is that of the state from before the chunk, after the last token."""
+        self._g, self._decay = g, decay
 
     @abstractmethod
     def _recalled(self, state: Value, queries: Value) -> Value:
@@ -37,47 +40,44 @@ class Chunk(ABC):
         """For each set of queries, how much each finds of the values up to its own token."""
 
     @abstractmethod
-    def _kept(self, state: Value) -> Value:
-        """What is left of the state after the last token."""
-
-    @abstractmethod
     def _added(self, keys: Value, values: Value) -> Value:
         """What is left of the tokens' outer products after the last token."""
 
-    def _after(self, state: Value, keys: Value, values: Value) -> Value:
-        return self._g.add(self._kept(state), self._added(keys, values))
-
-    def _found(self, state: Value, queries: Value, likeness: Value, values: Value) -> Value:
-        y = self._g.add(self._g.matmul(likeness, values), self._recalled(state, queries))
+    def _step(
+        self, memory: Memory, queries: Value, likeness: Value, keys: Value, values: Value
+    ) -> Value:
+        y = self._g.add(self._g.matmul(likeness, values), self._recalled(memory.state, queries))
+        memory.advance(self._decay, self._added(keys, values))
         return self._g.permute(y, BY_TOKEN)
 
-    def advance(self, state: Value, queries: Value, keys: Value, values: Value) -> Step:
+    def advance(self, memory: Memory, queries: Value, keys: Value, values: Value) -> Value:
         (likeness,) = self._likeness(keys, queries)
-        return self._found(state, queries, likeness, values), self._after(state, keys, values)
+        return self._step(memory, queries, likeness, keys, values)
 
     def delta_rule(
-        self, state: Value, queries: Value, keys: Value, values: Value, rates: Value
-    ) -> Step:
+        self, memory: Memory, queries: Value, keys: Value, values: Value, rates: Value
+    ) -> Value:
         """What a token adds depends on what its key finds, and so on what was added before."""
         g = self._g
         likeness, among_keys = self._likeness(keys, queries, keys)
         mixing = inverted(g, g.mul(among_keys, rates))
-        deltas = g.matmul(mixing, g.mul(g.sub(values, self._recalled(state, keys)), rates))
-        return self._found(state, queries, likeness, deltas), self._after(state, keys, deltas)
+        deltas = g.matmul(mixing, g.mul(g.sub(values, self._recalled(memory.state, keys)), rates))
+        return self._step(memory, queries, likeness, keys, deltas)
 
 
 class HeadChunk(Chunk):
     """Each head decays by one number, which factors out of the products."""
 
     def __init__(self, g: Dataflow, gates: Value) -> None:
-        super().__init__(g)
         *batch, n, _ = gates.shape
         logs = g.reshape(g.maximum(gates, _LOWEST_GATE), (-1, n))
         later, earlier, step = np.indices((n, n, n))
         stretches = g.constant(((earlier < step) & (step <= later)).reshape(-1, n))
         between = g.reshape(exp(g, g.linear(logs, stretches)), (*batch, n, n))
         self._between = g.mul(between, _matrix(g, np.tri(n)))
-        self._from_start = g.reshape(exp(g, g.linear(logs, g.constant(np.tri(n)))), gates.shape)
+        so_far = g.reshape(g.linear(logs, g.constant(np.tri(n))), gates.shape)
+        self._from_start = exp(g, so_far)
+        super().__init__(g, Decay.of_gate(g, _last(g, so_far)))
 
     def _recalled(self, state: Value, queries: Value) -> Value:
         return self._g.mul(self._g.matmul(queries, state, transpose_b=True), self._from_start)
@@ -85,9 +85,6 @@ class HeadChunk(Chunk):
     def _likeness(self, keys: Value, *queries: Value) -> list[Value]:
         g = self._g
         return [g.mul(g.matmul(each, keys, transpose_b=True), self._between) for each in queries]
-
-    def _kept(self, state: Value) -> Value:
-        return self._g.mul(state, _last(self._g, self._from_start))
 
     def _added(self, keys: Value, values: Value) -> Value:
         g = self._g
@@ -102,9 +99,11 @@ class ChannelChunk(Chunk):
     its block, and the query from the start of its own, so each level is one product.
     """
 
-    def __init__(self, g: Dataflow, from_start: Sequence[Value], to_end: Sequence[Value]) -> None:
+    def __init__(
+        self, g: Dataflow, from_start: Sequence[Value], to_end: Sequence[Value], decay: Decay
+    ) -> None:
         """At each level, the decay within a block up to and at each token, and that after it."""
-        super().__init__(g)
+        super().__init__(g, decay)
         self._from_start, self._to_end = from_start, to_end
 
     @classmethod
@@ -116,7 +115,8 @@ class ChannelChunk(Chunk):
         def decays(side: Array) -> list[Value]:
             return [exp(g, _sums(g, block & side, logs)) for block in blocks]
 
-        return cls(g, decays(step <= token), decays(step > token))
+        whole = Decay.of_gate(g, _last(g, _sums(g, blocks[-1] & (step <= token), logs)))
+        return cls(g, decays(step <= token), decays(step > token), whole)
 
     @classmethod
     def of_decays(cls, g: Dataflow, decays: Value) -> Self:
@@ -134,7 +134,7 @@ class ChannelChunk(Chunk):
             other_half, running = ends_block & ((token ^ step) >> level == 1), from_start[-1]
             from_start.append(g.mul(running, picked(other_half & (step < token), running)))
             to_end.append(g.mul(to_end[-1], picked(other_half & (step > token), running)))
-        return cls(g, from_start, to_end)
+        return cls(g, from_start, to_end, Decay.of_factor(g, _last(g, from_start[-1])))
 
     def _recalled(self, state: Value, queries: Value) -> Value:
         return self._g.matmul(self._g.mul(queries, self._from_start[-1]), state, transpose_b=True)
@@ -152,9 +152,6 @@ class ChannelChunk(Chunk):
             likeness = g.add(likeness, g.mul(part, _matrix(g, halves)))
         return [g.slice(likeness, 2, i * n, i * n + n) for i in range(len(queries))]
 
-    def _kept(self, state: Value) -> Value:
-        return self._g.mul(state, _last(self._g, self._from_start[-1]))
-
     def _added(self, keys: Value, values: Value) -> Value:
         g = self._g
         return g.matmul(g.permute(values, TURN), _faded(g, keys, self._to_end[-1]))
@@ -165,25 +162,26 @@ class ChannelChunk(Chunk):
         faded = g.mul(queries, _delayed(g, self._from_start[-1], 1, fill=1))
         return g.add(g.matmul(likeness, values), g.matmul(faded, state, transpose_b=True))
 
-    def read_first(self, state: Value, queries: Value, keys: Value, values: Value) -> Step:
+    def read_first(self, memory: Memory, queries: Value, keys: Value, values: Value) -> Value:
         """Like `advance`, but a token's output comes from the state before it."""
         g = self._g
         (likeness,) = self._likeness(keys, _delayed(g, queries, -1))
-        y = self._found_before(state, queries, _delayed(g, likeness, 1), values)
-        return g.permute(y, BY_TOKEN), self._after(state, keys, values)
+        y = self._found_before(memory.state, queries, _delayed(g, likeness, 1), values)
+        memory.advance(self._decay, self._added(keys, values))
+        return g.permute(y, BY_TOKEN)
 
     def feed_back(
-        self, state: Value, queries: Value, keys: Value, values: Value, a: Value, b: Value
-    ) -> Step:
+        self, memory: Memory, queries: Value, keys: Value, values: Value, a: Value, b: Value
+    ) -> Value:
         """Like `advance`, but a token first queries with `a`, and adds its find under key `b`."""
         g, n = self._g, keys.shape[2]
         keys = g.concat([keys, b], 2)
         likeness, early = self._likeness(keys, queries, _delayed(g, a, -1))
         of_values, of_finds = (g.slice(_delayed(g, early, 1), 3, i, i + n) for i in (0, n))
         mixing = inverted(g, g.mul(of_finds, -1.0))
-        finds = g.matmul(mixing, self._found_before(state, a, of_values, values))
+        finds = g.matmul(mixing, self._found_before(memory.state, a, of_values, values))
         values = g.concat([values, finds], 2)
-        return self._found(state, queries, likeness, values), self._after(state, keys, values)
+        return self._step(memory, queries, likeness, keys, values)
 
 
 def _sums(g: Dataflow, chosen: Array, x: Value) -> Value:
