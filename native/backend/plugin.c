@@ -53,7 +53,6 @@ static int backend_compute(ggml_backend *backend, ggml_graph *graph) {
     int64_t own = (int64_t)(os_now_us() - time_elsewhere(counters, backend->context) - start);
     counters->splits++;
     counters->host_us += own > 0 ? (uint64_t)own : 0; // others may have run while this waited
-    if (!status) plugin.support.compiler_failed = false;
     runtime_leave(runtime);
     if (!status || status->code == NPU_ABORTED) return status ? GGML_ABORTED : GGML_SUCCESS;
     runtime_report(runtime, status);

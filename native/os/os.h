@@ -120,6 +120,7 @@ bool os_map_file(const char *path, npu_bytes *bytes);
 npu_status os_replace_file(const char *path, const npu_bytes *parts, size_t count);
 // With `empties`, what the file held goes first.
 npu_status os_append_file(const char *path, npu_bytes bytes, bool empties);
+void os_remove_file(const char *path); // if it is there
 // False if another process holds this slot of the file. A lock ends with its process at the latest.
 // Where there are no locks, it succeeds and `lock` is -1.
 bool os_lock_slot(const char *path, uint64_t slot, int *lock);

@@ -332,6 +332,8 @@ npu_status os_replace_file(const char *path, const npu_bytes *parts, size_t coun
     return status;
 }
 
+void os_remove_file(const char *path) { unlink(path); }
+
 npu_status os_append_file(const char *path, npu_bytes bytes, bool empties) {
     int flags = O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | (empties ? O_TRUNC : 0);
     return write_and_close(open(path, flags, empties ? 0666 : 0600), &bytes, 1);

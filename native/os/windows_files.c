@@ -182,6 +182,11 @@ npu_status os_replace_file(const char *path, const npu_bytes *parts, size_t coun
     return status;
 }
 
+void os_remove_file(const char *path) {
+    windows_path wide;
+    DeleteFileW(windows_path_of(path, wide));
+}
+
 npu_status os_append_file(const char *path, npu_bytes bytes, bool empties) {
     HANDLE file = empties ? open_file(path, GENERIC_WRITE, CREATE_ALWAYS) : open_file(path, FILE_APPEND_DATA | SYNCHRONIZE, OPEN_ALWAYS);
     return write_and_close(file, &bytes, 1);
