@@ -54,7 +54,7 @@ def estimate(
     Qualcomm's compiler costs the graphs that llama.cpp builds. Nothing is executed.
     """
     from ggml_npu.cli.shared.progress import compile_progress  # slow to import
-    from ggml_npu.host.llama import Chat
+    from ggml_npu.host.chat import Chat
     from ggml_npu.host.session import BATCH
     from ggml_npu.tools.estimate import compile_for, estimate_step
 

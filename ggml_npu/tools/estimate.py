@@ -11,7 +11,7 @@ import numpy as np
 
 from ggml_npu import runtime
 from ggml_npu.errors import NpuError
-from ggml_npu.host.llama import Chat
+from ggml_npu.host.chat import Chat
 from ggml_npu.host.tensors import F32, Ggml, InitParams, Usage
 from ggml_npu.qnn import chips
 from ggml_npu.qnn.target import Numerics, Target
