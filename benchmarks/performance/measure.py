@@ -14,7 +14,8 @@ from typing import Any, TypeVar
 import ggml_npu
 from benchmarks.performance.real_size import memory_of
 from ggml_npu import runtime
-from ggml_npu.host.llama import Chat, bindings
+from ggml_npu.host.chat import Chat
+from ggml_npu.host.llama import bindings
 from ggml_npu.tools.calibrate import calibrate
 from ggml_npu.tools.estimate import estimate_step
 
