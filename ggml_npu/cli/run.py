@@ -83,8 +83,8 @@ def run(
     MODEL is a file, or a name on Hugging Face such as owner/repo:Q4_0.
     """
     from ggml_npu.cli.shared.progress import compile_progress  # slow to import
+    from ggml_npu.host.chat import Chat
     from ggml_npu.host.conversation import Conversation
-    from ggml_npu.host.llama import Chat
 
     with contextlib.ExitStack() as stack:
         with compile_progress():

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import islice
 
-from ggml_npu.host.llama import Chat
+from ggml_npu.host.chat import Chat
 
 
 class Conversation:

@@ -13,7 +13,7 @@ from pathlib import Path
 from ggml_npu import cache, runtime
 from ggml_npu.errors import NpuError
 from ggml_npu.host import llama, program
-from ggml_npu.host.llama import Chat
+from ggml_npu.host.chat import Chat
 from ggml_npu.host.projector import PICTURE, Projector
 from ggml_npu.host.session import Session
 from ggml_npu.host.weights import weight_finder, weights_of

@@ -46,10 +46,10 @@ def test_a_turn_sees_the_earlier_ones_until_the_context_is_full(model, start):
     def continuations(*texts):
         from itertools import islice
 
-        from ggml_npu.host.llama import Chat
+        from ggml_npu.host.chat import Chat
 
         chat = Chat(model, 256)
-        prompts = [chat._model.tokenize(text.encode(), add_bos=False) for text in texts]
+        prompts = [chat._session.tokens_of(text.encode(), False, False) for text in texts]
         return ["".join(islice(chat.generate(prompt, 0), 4)) for prompt in prompts]
 
     one, two = f"[user:one][assistant:{first}]", f"[user:two][assistant:{second}]"
