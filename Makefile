@@ -20,11 +20,15 @@ define install_host
 	$(PIP) install $(1)
 endef
 
-.PHONY: demo bench test test-wine test-wine-llama test-wine-arm64 wheels conformance lint setup clean
+.PHONY: demo bench quick test test-wine test-wine-llama test-wine-arm64 wheels conformance lint setup clean
 
 demo: .venv/plugin .venv/llama
 	$(BIN)/ggml-npu run "$$($(BIN)/python -m benchmarks.smollm2)" -n 64 \
 		-p "In two sentences, what does a neural processing unit do?"
+
+# What a change should run first: a few hundred tests that reach every part.
+quick: setup
+	$(BIN)/pytest -n 2 -m quick $(TESTS)
 
 test: setup
 	$(BIN)/pytest -n 2 $(TESTS)

@@ -1,11 +1,34 @@
 import functools
+import os
+import signal
 import subprocess
+import sys
 
 import pytest
 from support import saved, standin
 from support.models import Tiny
-from support.places import COMMAND, TARGETS, environment, target_settings
+from support.places import CHEAPER, COMMAND, ROOT, TARGETS, environment, target_settings
 from support.process import Host
+
+
+def pytest_configure():
+    # Thousands of processes import the package, and none should have to byte-compile it.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    sys.dont_write_bytecode = False
+    # Idle threads of NumPy's BLAS and of ggml spin, and take the cores from other tests.
+    os.environ.update(OPENBLAS_NUM_THREADS="1", OMP_THREAD_LIMIT="1", KMP_WARNINGS="0")
+    # A background job ignores SIGINT, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_simulator(tmp_path_factory):
+    """Every process preloads this, with which HTP's simulator gives the same results sooner."""
+    library = tmp_path_factory.mktemp("simulator") / "quick.so"
+    source = ROOT / "benchmarks/conformance/quick_simulator.c"
+    standin.compile_c(source, library, "-O2", "-shared", "-fPIC", "-lm", "-ldl")
+    CHEAPER["LD_PRELOAD"] = library
+    return library
 
 
 @pytest.fixture(params=TARGETS)
@@ -95,7 +118,7 @@ def cli(tmp_path):
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=900,
+            timeout=600,
         )
 
     return cli

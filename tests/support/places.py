@@ -5,11 +5,16 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-import pytest
-
 ROOT = Path(__file__).parents[2]
 COMMAND = Path(sys.executable).with_name("ggml-npu")
 TARGETS = ["cpu", "htp", "htp-newest"]
+CHEAPER = {}  # variables for every process that a test starts, which conftest.py fills in
+
+
+def _skip(reason):
+    import pytest  # slow to import, and every host imports this module
+
+    pytest.skip(reason)
 
 
 def package_folder(name):
@@ -21,7 +26,7 @@ def qnn_folder(target="htp"):
         return package_folder("onnxruntime_qnn")
     folder = Path(sys.prefix, "qnn-newest", "onnxruntime_qnn")
     if not folder.exists():
-        pytest.skip("the newest QNN release is not installed; `make test` installs it")
+        _skip("the newest QNN release is not installed; `make test` installs it")
     return folder
 
 
@@ -32,7 +37,7 @@ def target_settings(target):
 def llama_cpp(part):
     """A file in conda-forge's llama.cpp."""
     if not (prefix := os.environ.get("LLAMA_CPP_PREFIX")):
-        pytest.skip("LLAMA_CPP_PREFIX does not name conda-forge's llama.cpp; .ci/run installs it")
+        _skip("LLAMA_CPP_PREFIX does not name conda-forge's llama.cpp; .ci/run installs it")
     return Path(prefix, part)
 
 
@@ -40,6 +45,6 @@ def environment(**settings):
     """Ours, with only these settings: `device="cpu"` is GGML_NPU_DEVICE, capitals stay as given."""
     ours = ("GGML_", "LLAMA_ARG", "QNN_", "QAIRT_")
     variables = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
-    for name, value in settings.items():
+    for name, value in (CHEAPER | settings).items():
         variables[name if name.isupper() else f"GGML_NPU_{name.upper()}"] = str(value)
     return variables

@@ -14,7 +14,7 @@ import cloudpickle
 
 from support.places import ROOT, environment
 
-TIMEOUT_SECONDS = 900
+TIMEOUT_SECONDS = 600
 
 
 class Host:
