@@ -15,8 +15,8 @@ from ggml_npu.wire import schema
 from ggml_npu.wire.records import read_sections, text_of
 from ggml_npu.wire.schema import Section
 
-BUNDLE_LABEL = "ggml-npu.bundle"
-_OURS = re.compile(r"[0-9a-f]{32}\.(graph|plan|step|packages|ops|lock|request)(\.\w{6}\.partial)?")
+BUNDLE_LABEL = schema.LABEL_FILE
+_OURS = re.compile(rf"[0-9a-f]{{32}}\.({'|'.join(schema.SUFFIXES.values())})(\.\w{{6}}\.partial)?")
 _ABANDONED_AFTER_SECONDS = 3600
 
 
@@ -38,9 +38,13 @@ class Entry:
     size: int
     last_used: float
 
+    def holds(self, kind: str) -> bool:
+        """`kind` is a key of `schema.SUFFIXES`."""
+        return self.path.suffix == f".{schema.SUFFIXES[kind]}"
+
     @property
     def is_graph(self) -> bool:
-        return self.path.suffix == ".graph"
+        return self.holds("SHARD")
 
     def about(self) -> About:
         with (
@@ -51,7 +55,7 @@ class Entry:
             header = schema.FILE.unpack(data[: schema.FILE.size])
             sections = _small_sections(data)
             model = schema.MODEL.unpack(sections.get(Section.MODEL, bytes(schema.MODEL.size)))
-            if header.magic == b"ggml-npu":
+            if header.magic == schema.MAGIC.encode():
                 return About(
                     text_of(header.device),
                     text_of(header.description),
@@ -99,7 +103,7 @@ def trim(folder: Path, most_bytes: int) -> None:
     total = sum(entry.size for entry in present)
     for entry in present:
         abandoned = time.time() - entry.last_used > _ABANDONED_AFTER_SECONDS
-        too_much = total > most_bytes and entry.path.suffix != ".lock" and not is_bundle(folder)
+        too_much = total > most_bytes and not entry.holds("LOCK") and not is_bundle(folder)
         if abandoned if entry.path.suffix == ".partial" else too_much:
             entry.path.unlink(missing_ok=True)
             total -= entry.size

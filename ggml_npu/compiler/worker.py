@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import ctypes
 import io
 import os
 import pickle
@@ -31,8 +32,14 @@ from ggml_npu.wire.schema import Frame
 
 _OPTIONS = {
     **dict.fromkeys(("plugin", "device", "library", "weights", "ranges", "cpu-ops", "cache"), str),
-    **dict.fromkeys(("soc", "vtcm-mb", "context-mb", "cache-mb"), int),
+    **dict.fromkeys(("soc", "vtcm-mb", "context-mb", "cache-mb", "yields"), int),
 }
+
+
+def _reply_for(kind: int, error: NpuError) -> Frame:
+    """An op or a graph is refused for what it is. Any other request only for wrong settings."""
+    is_about_ops = kind in (Frame.SUPPORTS, Frame.VALIDATE, Frame.COMPILE)
+    return Frame.REFUSAL if is_about_ops == isinstance(error, Unsupported) else Frame.ERROR
 
 
 class Worker:
@@ -58,8 +65,7 @@ class Worker:
             try:
                 self._send(Frame.RESULT, *self._answer(kind, request.data))
             except NpuError as error:
-                is_no = isinstance(error, Unsupported) and kind != Frame.PLAN
-                self._send(Frame.REFUSAL if is_no else Frame.ERROR, os.fsencode(str(error)))
+                self._send(_reply_for(kind, error), os.fsencode(str(error)))
             except MemoryError:
                 self._send(Frame.ERROR, b"")  # C has the advice for this
             except Exception as error:
@@ -86,8 +92,8 @@ class Worker:
 
         extensions.load_lowerings()
         snapshot, numerics = read_snapshot(request), Numerics(options.weights)
+        ops = lowering.parse_cpu_ops(options.cpu_ops)  # a query of support cannot fail a run
         if kind == Frame.SUPPORTS:
-            ops = lowering.parse_cpu_ops(options.cpu_ops)
             lowering.check_support(snapshot, self._target, numerics, self._backend.validate, ops)
             return []
         if kind == Frame.FIND_SIGNATURE:
@@ -135,15 +141,27 @@ def _exit_with(plugin: io.FileIO) -> None:
     os._exit(0)
 
 
+def _yield_to_the_host() -> None:
+    """Not to the lowest priority, at which a server that is never idle would never get its NPU."""
+    if sys.platform == "win32":
+        this_process, below_normal = ctypes.c_void_p(-1), 0x4000
+        ctypes.windll.kernel32.SetPriorityClass(this_process, below_normal)
+    else:
+        os.nice(10)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(allow_abbrev=False)
     for name, type in _OPTIONS.items():
         parser.add_argument(f"--{name}", type=type)
+    options = parser.parse_known_args()[0]  # a newer plugin's get their answer
+    if options.yields:
+        _yield_to_the_host()
     plugin = io.FileIO(sys.stdin.fileno(), "r+", closefd=False)
     if sys.platform != "win32":  # where the host's job object ends this process
         threading.Thread(target=_exit_with, args=[plugin], daemon=True).start()
     with np.errstate(over="ignore"):  # a weight beyond fp16 becomes infinite, as it would on HTP
-        Worker(plugin, parser.parse_known_args()[0]).serve()  # a newer plugin's get their answer
+        Worker(plugin, options).serve()
 
 
 if __name__ == "__main__":

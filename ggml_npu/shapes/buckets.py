@@ -10,7 +10,7 @@ from ggml_npu.shapes.attention import Attention, find_attention
 from ggml_npu.shapes.caches import Cache, find_caches
 from ggml_npu.wire.plan import Bucket
 from ggml_npu.wire.request import Scope
-from ggml_npu.wire.schema import WINDOWS, RoleKind
+from ggml_npu.wire.schema import LARGE_CHUNK, SMALL_CHUNK, WINDOWS, RoleKind
 from ggml_npu.wire.signature import (
     CELLS,
     CLEARED,
@@ -31,8 +31,9 @@ from ggml_npu.wire.signature import (
 )
 
 # With few outputs and with many: the tokens of each graph, and the fewest that are worth running
-# on it. Up to 32 tokens must fit one chunk, which native/batch/batch.c relies on.
-CHUNKS = {False: ((1, 1), (32, 2), (128, 33)), True: ((32, 1), (128, 33))}
+# on it.
+_LARGE = (LARGE_CHUNK, SMALL_CHUNK + 1)
+CHUNKS = {False: ((1, 1), (SMALL_CHUNK, 2), _LARGE), True: ((SMALL_CHUNK, 1), _LARGE)}
 PADDED_LENGTHS = (32, 128, 512)  # of a batch that is not divided; beyond them, powers of two
 
 

@@ -7,6 +7,7 @@ typedef struct {
     const void *runner;
     npu_abort abort;
     bool is_static; // its masks or cell numbers do not let it run in chunks; if set before, no signature is sought
+    bool is_unfinished; // an earlier run left it: compile all its programs, and load none
     signature_match match;
     size_t cut;     // if not 0, so many nodes are to be taken apart from the rest; and else there is a
     npu_plan *plan; // with the shards loaded that this batch needs

@@ -1,11 +1,11 @@
 // Answers whether an op can run, and tells whoever watches what is refused.
 #pragma once
 
-#include "ggml/snapshot.h"
+#include "backend/lengths.h"
 
 typedef struct {
     npu_snapshot snapshot;
-    bool compiler_failed; // so that ggml's thousands of questions do not each start one
+    npu_samples samples;
     void (*tell_refusal)(const void *node, const char *reason);
     NPU_LIST(struct support_refusal) refusals; // while there is a watcher, since the disk keeps only yes or no
 } npu_support;

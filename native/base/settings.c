@@ -82,7 +82,7 @@ static npu_status read_choices(npu_settings *s) {
     NPU_TRY(READ_CHOICE("GGML_NPU_COMPILE", &compile, "auto", "wait", "background"));
     NPU_TRY(READ_CHOICE("GGML_NPU_CHECK", &check, "off", "warn", "fail"));
     NPU_TRY(READ_CHOICE("GGML_NPU_BUNDLING", &bundling, "", "hardware", "simulator", "cache"));
-    s->weights = (npu_weights)weights, s->shares_memory = !memory, s->compiles_in_background = compile == COMPILE_BACKGROUND;
+    s->weights = (npu_weights)weights, s->shares_memory = !memory;
     s->compile = (npu_compile)compile;
     s->power = (npu_power)power, s->bundling = (npu_bundling)bundling;
     s->check = os_variable("GGML_NPU_CHECK") ? (npu_check)check : CHECK_DEFAULT;

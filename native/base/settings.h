@@ -19,7 +19,7 @@ typedef struct {
     npu_compile compile;
     npu_check check;
     npu_weights weights;
-    bool shares_memory, compiles_in_background;
+    bool shares_memory;
     size_t jobs; // 0 if it was not named
     size_t max_nodes;
     size_t timeout_seconds;

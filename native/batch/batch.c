@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-enum { LEAST_CHUNK_TOKENS = 32 };
-
 #define VALUE(name) (batch.match->values[VAR_##name])
 
 static bool is_list(batch_view batch, int32_t tensor, int64_t length, npu_span *span) {
@@ -75,7 +73,7 @@ static bool is_causal(batch_view batch, const wire_role *role) {
     npu_span mask, list;
     if (!has_group_rows(batch, role, VALUE(TOKENS), &mask) || !is_cell_list(batch, cells, &list)) return false;
     int64_t count = mask.ne[1];
-    bool is_one_chunk = count == VALUE(TOKENS) && count <= LEAST_CHUNK_TOKENS;
+    bool is_one_chunk = count == VALUE(TOKENS) && count <= WIRE_SMALL_CHUNK;
     for (int64_t stream = 0; stream < mask.ne[3]; stream++) {
         npu_span seen = mask_from(mask, stream, 0);
         for (int64_t t = 0; t < count; t++) {

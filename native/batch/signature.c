@@ -91,9 +91,9 @@ static npu_signature *read_sections(npu_bytes bytes) {
     return NULL;
 }
 
-static npu_signature *read_signature(const npu_cache *cache, npu_digest topology, npu_bytes bytes) {
+static npu_signature *read_signature(npu_digest topology, npu_bytes bytes, bool is_format_2) {
     npu_buffer converted = {0};
-    bool is_old = format_2_applies(cache) && !format_2_read_signature(bytes, &converted);
+    bool is_old = is_format_2 && !format_2_read_signature(bytes, &converted);
     npu_signature *signature = read_sections(is_old ? (npu_bytes){converted.items, converted.count} : bytes);
     if (signature) signature->topology = topology, signature->digest = npu_hash(topology, bytes.data, bytes.size);
     free(converted.items);
@@ -215,14 +215,14 @@ void signature_align_windows(signature_match *match) {
         if (groups[g].windows[rung] > match->scope.windows[g]) match->scope.windows[g] = (uint32_t)groups[g].windows[rung];
 }
 
-bool signature_grow_windows(signature_match *match) {
+bool signature_grow_windows(signature_match *match, bool if_nearly_full) {
     const wire_group *groups = match->signature->groups;
     bool grew = false;
     for (size_t g = 0; g < window_count(match->signature); g++) {
         uint32_t *window = &match->scope.windows[g];
         int rung = 0;
         while (rung < WIRE_WINDOWS && groups[g].windows[rung] <= *window) rung++;
-        if (rung == WIRE_WINDOWS || 4 * cells_in_window(match, g) < 3 * (int64_t)*window) continue;
+        if (rung == WIRE_WINDOWS || (if_nearly_full && 4 * cells_in_window(match, g) < 3 * (int64_t)*window)) continue;
         *window = (uint32_t)groups[g].windows[rung];
         grew = true;
     }
@@ -257,42 +257,78 @@ npu_digest signature_topology(const npu_snapshot *s, npu_digest digest) {
     return digest;
 }
 
-static bool keep_if_it_matches(npu_signature *signature, npu_signature **known, const npu_snapshot *s,
-                               signature_match *match) {
-    if (!signature || !matches(signature, s, match)) return free(signature), false;
+npu_signature *signature_of(npu_digest topology, npu_bytes described, npu_bytes tensors, signature_match *match) {
+    npu_snapshot s = {.records = {(wire_tensor *)tensors.data, tensors.size / sizeof(wire_tensor), 0}};
+    npu_signature *signature = read_signature(topology, described, false);
+    if (signature && matches(signature, &s, match)) return signature;
+    free(signature);
+    return NULL;
+}
+
+static void keep(npu_signature *signature, npu_signature **known, const npu_snapshot *s) {
     FOR_ROLES(state, signature, ROLE_STATE)
-        for (size_t i = 0; i < s->records.count; i++)
+        for (size_t i = 0; i < s->records.count && i < signature->wire->tensor_count; i++)
             if (s->records.items[i].root == state->tensor) signature->tensors[i].state = state;
     signature->next = *known;
     *known = signature;
-    return true;
 }
 
-npu_status signature_find(npu_provider *provider, npu_signature **known, const npu_snapshot *s, bool ask_compiler,
-                          signature_match *match) {
-    match->signature = NULL;
-    if (!may_have_one(s)) return NPU_OK;
-    npu_digest topology = signature_topology(s, provider_identity(provider)), key;
-    for (const npu_signature *each = *known; each; each = each->next)
-        if (npu_same(each->topology, topology) && matches(each, s, match)) return NPU_OK;
-    // A topology's signatures are stored under consecutive numbers.
+// One that a task has found, and the cache could not take.
+static void keep_fresh(npu_provider *provider, npu_signature **known, const npu_snapshot *s, const signature_place *place) {
+    npu_fresh fresh = {0};
+    if (!tasks_have_fresh(&provider->tasks, place->key, &fresh)) return;
+    npu_signature *signature = read_signature(place->topology, (npu_bytes){fresh.bytes.items, fresh.bytes.count}, false);
+    if (signature) keep(signature, known, s);
+    free(fresh.bytes.items);
+}
+
+static bool match_known(const npu_signature *known, npu_digest topology, const npu_snapshot *s, signature_match *match) {
+    for (const npu_signature *each = known; each; each = each->next)
+        if (npu_same(each->topology, topology) && matches(each, s, match)) return true;
+    return false;
+}
+
+// A topology's signatures are stored under consecutive numbers. This leaves `place` at the first that is free.
+static bool match_stored(npu_cache *cache, npu_signature **known, const npu_snapshot *s, signature_match *match,
+                         signature_place *place) {
     for (uint32_t slot = 0; slot < MOST_OF_A_TOPOLOGY; slot++) {
         cache_file file;
-        key = npu_hash(topology, &slot, sizeof slot);
-        if (!cache_open(&provider->cache, key, CACHE_SIGNATURE, &file)) break;
-        npu_signature *stored = read_signature(&provider->cache, topology, file.content);
+        place->key = npu_hash(place->topology, &slot, sizeof slot);
+        if (!cache_open(cache, place->key, CACHE_SIGNATURE, &file)) break;
+        npu_signature *stored = read_signature(place->topology, file.content, format_2_applies(cache));
         cache_file_close(&file);
         if (!stored) break;
-        if (keep_if_it_matches(stored, known, s, match)) return NPU_OK;
+        if (matches(stored, s, match)) {
+            keep(stored, known, s);
+            return true;
+        }
+        free(stored);
     }
-    if (!ask_compiler) return NPU_OK;
+    return false;
+}
 
+void signature_find(npu_provider *provider, npu_signature **known, const npu_snapshot *s, signature_match *match,
+                    signature_place *place) {
+    match->signature = NULL;
+    place->is_vacant = false;
+    if (!may_have_one(s)) return;
+    place->topology = signature_topology(s, provider_identity(provider));
+    if (match_known(*known, place->topology, s, match) || match_stored(&provider->cache, known, s, match, place)) return;
+    keep_fresh(provider, known, s, place);
+    place->is_vacant = !match_known(*known, place->topology, s, match);
+}
+
+npu_status signature_ask(npu_provider *provider, npu_signature **known, const npu_snapshot *s, const signature_place *place,
+                         signature_match *match) {
     npu_buffer answer;
     NPU_TRY(provider_ask(provider, FRAME_FIND_SIGNATURE, snapshot_bytes(s), &answer, NULL));
     npu_bytes described = {answer.items, answer.count};
     npu_status status = NPU_OK;
-    if (keep_if_it_matches(read_signature(&provider->cache, topology, described), known, s, match))
-        status = cache_cannot_write(&provider->cache, cache_store(&provider->cache, key, CACHE_SIGNATURE, described));
+    npu_signature *signature = signature_of(place->topology, described, snapshot_bytes(s), match);
+    if (signature) {
+        keep(signature, known, s);
+        status = cache_cannot_write(&provider->cache, cache_store(&provider->cache, place->key, CACHE_SIGNATURE, described));
+    }
     free(answer.items);
     return status;
 }

@@ -35,16 +35,26 @@ typedef struct {
     wire_scope scope; // the graphs that can run it
 } signature_match;
 
-// Leaves match->signature NULL if the snapshot has none, or none that is known.
-npu_status signature_find(npu_provider *provider, npu_signature **known, const npu_snapshot *s, bool ask_compiler,
-                          signature_match *match);
+// Where the compiler's description of a snapshot is to be stored.
+typedef struct {
+    bool is_vacant; // it may have a signature, but none is known
+    npu_digest topology, key;
+} signature_place;
+
+// These two leave match->signature NULL if they find none. The first looks in memory and in the cache.
+void signature_find(npu_provider *provider, npu_signature **known, const npu_snapshot *s, signature_match *match,
+                    signature_place *place);
+npu_status signature_ask(npu_provider *provider, npu_signature **known, const npu_snapshot *s, const signature_place *place,
+                         signature_match *match);
+// Reads a description, on any thread. NULL unless it matches the snapshot's `tensors`. The caller frees it.
+npu_signature *signature_of(npu_digest topology, npu_bytes described, npu_bytes tensors, signature_match *match);
 int64_t signature_number(const npu_signature *signature, int32_t tensor, uint32_t slot, const int64_t *values);
 // How many cells the graphs show of a group.
 int64_t signature_window(const signature_match *match, int32_t group);
 // Gives each group the same rung of its ladder of windows, as in a bundle's graphs.
 void signature_align_windows(signature_match *match);
-// Moves each window that is nearly full to the next. False if there is none.
-bool signature_grow_windows(signature_match *match);
+// Moves each KV bucket, or each that is nearly full, to the next. False if none has moved.
+bool signature_grow_windows(signature_match *match, bool if_nearly_full);
 // The first tensor of the snapshot that may be a KV cache, or NULL.
 const wire_tensor *signature_first_cache(const npu_snapshot *s);
 // A digest of all in the snapshot that the token count and the context leave alone.

@@ -43,7 +43,7 @@ static void load_answers(npu_answers *answers) {
     char path[NPU_PATH_MAX];
     npu_bytes file;
     answers->loaded = true;
-    if (!cache_file_path(answers->cache->settings->cache, answers->name, "ops", path) || !os_map_file(path, &file)) return;
+    if (!cache_file_path(answers->cache->settings->cache, answers->name, CACHE_SUPPORT, path) || !os_map_file(path, &file)) return;
     const npu_digest *records = file.data;
     for (size_t i = 0; i < file.size / sizeof *records; i++) remember(answers, records[i]);
     // A torn record would shift all that are appended after it.
@@ -69,7 +69,7 @@ void answers_add(npu_answers *answers, npu_digest key, bool answer) {
     if (answers_include(answers, key, answer)) return;
     remember(answers, record);
     // The warning is left to whoever stores a graph: some hosts hide stderr while a model loads.
-    if (answers->cache->bundle.role != BUNDLE_READING && !cache_prepare(answers->cache, answers->name, "ops", path))
+    if (answers->cache->bundle.role != BUNDLE_READING && !cache_prepare(answers->cache, answers->name, CACHE_SUPPORT, path))
         os_append_file(path, (npu_bytes){&record, sizeof record}, false);
 }
 

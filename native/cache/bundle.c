@@ -8,14 +8,12 @@
 #include "os/os.h"
 #include "base/chips.h"
 
-#define LABEL_NAME "ggml-npu.bundle" // ggml_npu/cache.py knows it too
-
 enum { OLDEST_FORMAT = 2 };
 
 #define END(text) ((text)[sizeof(text) - 1] = '\0')
 
 static npu_status read_label(npu_bundle *bundle) {
-    bundle_label *label = &bundle->label;
+    wire_label *label = &bundle->label;
     cache_file entry;
     NPU_TRY(cache_file_open(bundle->path, NULL, &entry));
     bool is_whole = entry.content.size == sizeof *label;
@@ -34,12 +32,12 @@ static npu_status write_label(const npu_bundle *bundle, const npu_device *device
 }
 
 static bool has_label(npu_bundle *bundle, const npu_settings *settings) {
-    return settings->cache[0] && NPU_FORMAT(bundle->path, "%s/" LABEL_NAME, settings->cache) && os_exists(bundle->path);
+    return settings->cache[0] && NPU_FORMAT(bundle->path, "%s/" WIRE_LABEL_FILE, settings->cache) && os_exists(bundle->path);
 }
 
 // QNN itself would run some of these, with wrong results.
 static npu_status check_target(npu_bundle *bundle, const npu_device *device) {
-    const bundle_label *label = &bundle->label;
+    const wire_label *label = &bundle->label;
     char ours[16], theirs[16];
     NPU_TRY(read_label(bundle));
     if (strcmp(label->device, device->name))
@@ -56,7 +54,7 @@ static npu_status check_target(npu_bundle *bundle, const npu_device *device) {
 
 npu_status bundle_open_to_write(npu_bundle *bundle, const npu_settings *settings, const npu_device *device,
                                 npu_digest identity) {
-    bundle_label *label = &bundle->label;
+    wire_label *label = &bundle->label;
     bool for_hardware = device->is_htp && settings->bundling == BUNDLING_FOR_HARDWARE;
     bundle->role = BUNDLE_WRITING;
     if (has_label(bundle, settings)) {
@@ -86,7 +84,7 @@ npu_status bundle_open_to_write(npu_bundle *bundle, const npu_settings *settings
 
 // A misfit fails the first compute. Failing here would let llama.cpp carry on with its CPU.
 void bundle_open_to_read(npu_bundle *bundle, npu_settings *settings, const npu_device *device) {
-    const bundle_label *label = &bundle->label;
+    const wire_label *label = &bundle->label;
     if (!has_label(bundle, settings)) return;
     bundle->role = BUNDLE_READING;
     npu_status status = check_target(bundle, device);
@@ -101,7 +99,7 @@ void bundle_open_to_read(npu_bundle *bundle, npu_settings *settings, const npu_d
 }
 
 npu_status bundle_add_form(npu_bundle *bundle, const npu_device *device, const char *form) {
-    bundle_label *label = &bundle->label;
+    wire_label *label = &bundle->label;
     size_t used = strlen(label->forms);
     if (strstr(label->forms, form)) return NPU_OK;
     npu_format(label->forms + used, sizeof label->forms - used, "%s%s", used ? "; " : "", form);

@@ -7,18 +7,9 @@
 typedef enum { BUNDLE_NONE, BUNDLE_READING, BUNDLE_WRITING } bundle_role;
 
 typedef struct {
-    uint64_t format; // first in every version
-    npu_digest identity;
-    uint32_t soc, vtcm_mb, for_hardware, max_nodes;
-    char device[16], build[64], version[32], compiler[72];
-    char forms[1024]; // of decoder that it holds, in words
-    char cpu_ops[2048];
-} bundle_label;
-
-typedef struct {
     bundle_role role;
     char misfit[1024]; // why none of it suits this process, or empty
-    bundle_label label;
+    wire_label label;
     char path[NPU_PATH_MAX]; // of the label
 } npu_bundle;
 

@@ -49,5 +49,5 @@ npu_status cache_store(const npu_cache *cache, npu_digest key, const char *kind,
 bool cache_claim(const npu_cache *cache, npu_digest key, int *lock) {
     char path[NPU_PATH_MAX];
     *lock = -1;
-    return cache->bundle.role || cache_prepare(cache, (npu_digest){0}, "lock", path) || os_lock_slot(path, key.low, lock);
+    return cache->bundle.role || cache_prepare(cache, (npu_digest){0}, CACHE_LOCK, path) || os_lock_slot(path, key.low, lock);
 }

@@ -13,13 +13,7 @@ typedef struct {
     _Atomic bool warned;
 } npu_cache;
 
-// The kinds of file. ggml_npu/cache.py knows them too.
-#define CACHE_SIGNATURE "step"
-#define CACHE_PLAN "plan"
-#define CACHE_SHARD "graph"
-#define CACHE_PACKAGES "packages"
-
-// Also marks it as just used.
+// A `kind` is one of wire.h's CACHE_ suffixes. This also marks it as just used.
 bool cache_has(const npu_cache *cache, npu_digest key, const char *kind);
 bool cache_open(npu_cache *cache, npu_digest key, const char *kind, cache_file *file);
 // Says that a file is of no use, and why.

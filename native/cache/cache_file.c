@@ -6,7 +6,6 @@
 #include "os/os.h"
 
 enum { FILE_VERSION = 2 };
-static const char MAGIC[8] = {'g', 'g', 'm', 'l', '-', 'n', 'p', 'u'};
 
 _Static_assert(sizeof(wire_file) % 64 == 0, "a context binary stays aligned");
 
@@ -22,7 +21,7 @@ static npu_digest checksum_of(wire_file header, npu_bytes content) {
 
 static npu_status check(const char *path, const npu_digest *key, cache_file *file) {
     wire_file header;
-    if (file->whole.size < sizeof header || memcmp(file->whole.data, MAGIC, sizeof MAGIC))
+    if (file->whole.size < sizeof header || memcmp(file->whole.data, WIRE_MAGIC, sizeof header.magic))
         return npu_fail("%s is damaged", path);
     memcpy(&header, file->whole.data, sizeof header);
     file->content = (npu_bytes){(const char *)file->whole.data + sizeof header, file->whole.size - sizeof header};
@@ -47,7 +46,7 @@ void cache_file_close(cache_file *file) { os_free((void *)file->whole.data, file
 
 npu_status cache_file_write(const npu_device *device, const char *path, npu_digest key, npu_bytes content) {
     wire_file header = {.version = FILE_VERSION, .key = key};
-    memcpy(header.magic, MAGIC, sizeof MAGIC);
+    memcpy(header.magic, WIRE_MAGIC, sizeof header.magic);
     NPU_FORMAT(header.device, "%s", device->name);
     NPU_FORMAT(header.description, "%s", device->description);
     header.checksum = checksum_of(header, content);

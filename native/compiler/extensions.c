@@ -5,12 +5,6 @@
 
 #include "build_id.h"
 
-// What C adds to Python's answer.
-typedef struct {
-    npu_digest stamp;  // of the paths
-    npu_digest python; // of its folder
-} witness;
-
 static npu_digest hash_text(npu_digest seed, const char *text) { return npu_hash(seed, text, text ? strlen(text) : 0); }
 
 static bool ends_with(const char *text, const char *end) {
@@ -30,9 +24,9 @@ static void visit(const char *folder, const char *name, void *sum) {
 }
 
 // A path is a source file, or a folder in which packages are installed.
-static witness witness_of(const npu_settings *settings, npu_bytes paths) {
+static wire_witness witness_of(const npu_settings *settings, npu_bytes paths) {
     const char *slash = strrchr(settings->python, '/');
-    witness seen = {.python = npu_hash((npu_digest){0}, settings->python, slash ? (size_t)(slash - settings->python) : 0)};
+    wire_witness seen = {.python = npu_hash((npu_digest){0}, settings->python, slash ? (size_t)(slash - settings->python) : 0)};
     for (const char *end; paths.size && (end = memchr(paths.data, '\0', paths.size));) {
         const char *path = bytes_take(&paths, (size_t)(end - (const char *)paths.data) + 1, 1);
         if (ends_with(path, ".py")) add_stamp(&seen.stamp, path);
@@ -43,8 +37,8 @@ static witness witness_of(const npu_settings *settings, npu_bytes paths) {
 
 static bool still_holds(const npu_settings *settings, npu_bytes answer, npu_digest *digest) {
     npu_bytes stored = section_find(answer, SECTION_STORED), found = section_find(answer, SECTION_DIGEST);
-    witness now = witness_of(settings, section_find(answer, SECTION_PATHS));
-    const witness *then = BYTES_TAKE(&stored, 1, witness);
+    wire_witness now = witness_of(settings, section_find(answer, SECTION_PATHS));
+    const wire_witness *then = BYTES_TAKE(&stored, 1, wire_witness);
     if (!then || found.size != sizeof *digest || !npu_same(then->stamp, now.stamp)) return false;
     *digest = *(const npu_digest *)found.data;
     return npu_same(then->python, now.python) || !os_exists(settings->python);
@@ -74,7 +68,7 @@ npu_status extensions_digest(npu_cache *cache, npu_workers *workers, npu_digest 
     npu_buffer answer;
     *digest = (npu_digest){0};
     NPU_TRY(worker_ask(workers, cache->device, (npu_question){.kind = FRAME_FIND_PACKAGES}, &answer, NULL));
-    witness now = witness_of(cache->settings, section_find((npu_bytes){answer.items, answer.count}, SECTION_PATHS));
+    wire_witness now = witness_of(cache->settings, section_find((npu_bytes){answer.items, answer.count}, SECTION_PATHS));
     npu_status status = section_add(&answer, SECTION_STORED, &now, sizeof now);
     npu_bytes whole = {answer.items, answer.count};
     if (!status) still_holds(cache->settings, whole, digest);

@@ -16,6 +16,7 @@ OS_AT_EXIT(end) {
     if (!provider) return;
     provider_forget(provider, (npu_bytes){NULL, SIZE_MAX});
     workers_stop(&provider->tasks.workers);
+    tasks_tell_unfinished(&provider->tasks);
 }
 
 npu_status provider_of(npu_runtime *runtime, npu_provider **found) {
@@ -58,7 +59,9 @@ npu_status provider_open(npu_runtime *runtime, bool says, npu_provider **opened)
     if (runtime->chosen) return NPU_OK;
     npu_provider *provider = *opened;
     provider->cache.device = device;
-    if (runtime->settings.bundling) {
+    if (runtime->settings.bundling == BUNDLING_FOR_CACHE) {
+        runtime->mode = NPU_COMPILE_ONLY;
+    } else if (runtime->settings.bundling) {
         NPU_TRY(open_bundle_to_write(provider));
     } else {
         open_any_bundle_to_read(provider);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cache/answers.h"
+#include "compiler/retry.h"
 #include "compiler/tasks.h"
 
 typedef NPU_LIST(npu_digest) npu_keys;
@@ -13,7 +14,10 @@ typedef struct npu_provider {
     npu_tasks tasks;
     npu_digest identity; // see provider_identity
     enum { IDENTITY_UNKNOWN, IDENTITY_GUESSED, IDENTITY_KNOWN } certainty;
-    npu_keys begun, hopeless; // in the background: the keys of what was ordered, and what failed
+    npu_keys prepared; // what has been started ahead of its use
+    npu_failures failures;
+    enum { AUDIENCE_UNKNOWN, AUDIENCE_CHAT, AUDIENCE_OTHER } audience; // these two decide GGML_NPU_COMPILE=auto
+    bool has_large_model;
     struct npu_fit *fit;      // see backend/fit.h
 } npu_provider;
 
@@ -34,12 +38,14 @@ npu_answers *provider_answers(npu_provider *provider);
 // A short question about a snapshot. The caller frees the answer.
 npu_status provider_ask(npu_provider *provider, uint64_t kind, npu_bytes tensors, npu_buffer *answer, bool *is_refusal);
 
-// Whether this key has been planned, or is being planned.
+// Whether this key has been planned.
 bool provider_knows(npu_provider *provider, npu_digest key);
 // The order's plan, with the shards loaded that it wants. From a bundle it is always PROVIDE_STORED.
 npu_status provider_plan(npu_provider *provider, const npu_order *order, provider_patience patience, npu_abort abort,
                          npu_plan **plan);
 // Starts compiling what will be wanted soon, unless that was done before.
 void provider_prepare(npu_provider *provider, const npu_order *order);
+// Waits until the cache has what the request wants, and loads none of it.
+npu_status provider_compile(npu_provider *provider, const npu_order *request, npu_abort abort);
 // Call this before constants in these bytes change or go.
 void provider_forget(npu_provider *provider, npu_bytes bytes);

@@ -10,8 +10,7 @@ npu_answers *provider_answers(npu_provider *provider) {
     return &provider->answers;
 }
 
-npu_status provider_ask(npu_provider *provider, uint64_t kind, npu_bytes tensors, npu_buffer *answer,
-                        bool *is_refusal) {
+static npu_status ask(npu_provider *provider, uint64_t kind, npu_bytes tensors, npu_buffer *answer, bool *is_refusal) {
     npu_runtime *runtime = provider->runtime;
     npu_buffer request = {0};
     NPU_TRY(identity_confirm(provider));
@@ -23,4 +22,14 @@ npu_status provider_ask(npu_provider *provider, uint64_t kind, npu_bytes tensors
     runtime->counters.compile_us += os_now_us() - start;
     trace_span(&runtime->trace, kind == FRAME_SUPPORTS ? "check" : "find signature", start);
     return status;
+}
+
+// ggml asks about thousands of ops in a row, and each must not start a compiler that cannot run.
+npu_status provider_ask(npu_provider *provider, uint64_t kind, npu_bytes tensors, npu_buffer *answer,
+                        bool *is_refusal) {
+    npu_digest key = {kind, 0};
+    NPU_TRY(retry_pause(&provider->failures, key));
+    uint64_t start = os_now_us();
+    npu_status status = ask(provider, kind, tensors, answer, is_refusal);
+    return retry_record(&provider->failures, key, os_now_us() - start, status);
 }

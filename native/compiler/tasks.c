@@ -4,11 +4,13 @@
 #include <string.h>
 
 #include "compiler/room.h"
+#include "compiler/saved.h"
 
 enum {
     MOST_THREADS = 64,
     MOST_FAILURES = 2,    // one job may just be unlucky
     WORTH_A_JOB_MS = 4000, // another compiler takes a second or two to start
+    WORTH_A_LINE_MS = 2000,
 };
 
 typedef struct npu_task {
@@ -16,9 +18,9 @@ typedef struct npu_task {
     npu_tasks *all;
     npu_digest identity, rejected;
     npu_order order; // with its own copy of the constants
-    npu_buffer request;
+    npu_buffer request, signature;
     wire_model model;
-    bool if_missing;
+    _Atomic task_urgency urgency;
     os_thread thread;
     _Atomic bool cancelled;
 
@@ -28,13 +30,37 @@ typedef struct npu_task {
     // Under the lock:
     bool *is_missing; // and nobody here has taken it
     size_t done, total, failures, threads;
-    uint64_t start, ms_done, ms_total;
-    bool has_ended, is_behind_others;
+    uint64_t start, end, ms_done, ms_total;
+    bool has_ended, was_running, is_behind_others; // the second, when it was cancelled
     npu_error error; // its code is 0 unless the task failed
 } npu_task;
 
 #define LOCK(tasks) os_lock(&(tasks)->workers.lock)
 #define UNLOCK(tasks) (os_wake(&(tasks)->workers.lock), os_unlock(&(tasks)->workers.lock))
+
+// Progress. The callers hold the lock.
+
+static task_report report_of(const npu_task *task) {
+    uint64_t ms = ((task->has_ended ? task->end : os_now_us()) - task->start) / 1000, ms_left = task->ms_total - task->ms_done;
+    task_report report = {.done = task->done, .total = task->total, .seconds = ms / 1000,
+                          .is_behind_others = task->is_behind_others};
+    if (!task->total) return report;
+    NPU_FORMAT(report.title, "%s", task->plan->title);
+    // Until each thread has finished a job, the guesses have not been held against this machine.
+    report.seconds_left = (task->done >= task->threads ? ms_left * ms / task->ms_done : ms_left / task->threads) / 1000;
+    return report;
+}
+
+// Whoever awaits a task shows its progress. In the background the host may be idle, so the task speaks for itself.
+static void tell_progress(const npu_task *task) {
+    bool is_brief = task->total < 2 && task->ms_total < WORTH_A_LINE_MS;
+    if (task->urgency != TASK_BACKGROUND || is_brief || task->cancelled || task->failures) return;
+    char text[REPORT_TEXT_MAX];
+    task_report report = report_of(task);
+    report_progress(&report, true, text);
+    if (report.done < report.total) npu_note("%s.", text);
+    else npu_note("compiled %s.", report.title);
+}
 
 // Results
 
@@ -51,28 +77,58 @@ bool tasks_have_fresh(npu_tasks *tasks, npu_digest key, npu_fresh *taken) {
     return is_there;
 }
 
-// Stores the result, and takes it over.
-static npu_status deliver(npu_task *task, npu_digest key, const char *kind, npu_buffer result) {
-    npu_tasks *tasks = task->all;
+// Takes `result` over, even if it fails.
+static npu_status keep_fresh(npu_tasks *tasks, npu_digest key, npu_buffer result) {
     npu_fresh stale = {0};
-    npu_status status = section_add(&result, SECTION_MODEL, &task->model, sizeof task->model);
-    if (!status && task->keeps_shards) status = npu_fail("a graph is larger than GGML_NPU_CACHE_MB");
-    if (!status) status = cache_store(tasks->cache, key, kind, (npu_bytes){result.items, result.count});
-    if (!status && strcmp(kind, CACHE_PLAN)) free(result.items), result = (npu_buffer){0};
-    status = cache_cannot_write(tasks->cache, status);
     LOCK(tasks);
     tasks_have_fresh(tasks, key, &stale);
-    if (!status && !(status = NPU_RESERVE(tasks->fresh, tasks->fresh.count + 1)))
-        tasks->fresh.items[tasks->fresh.count++] = (npu_fresh){key, result};
+    npu_status status = NPU_RESERVE(tasks->fresh, tasks->fresh.count + 1);
+    if (!status) tasks->fresh.items[tasks->fresh.count++] = (npu_fresh){key, result};
     UNLOCK(tasks);
     free(stale.bytes.items);
     if (status) free(result.items);
     return status;
 }
 
+static npu_status copy_of(npu_bytes bytes, npu_buffer *copy) {
+    NPU_TRY(NPU_RESERVE(*copy, bytes.size + 1));
+    if (bytes.size) memcpy(copy->items, bytes.data, bytes.size);
+    copy->count = bytes.size;
+    return NPU_OK;
+}
+
+// Stores the result, and takes it over.
+static npu_status deliver(npu_task *task, npu_digest key, const char *kind, npu_buffer result) {
+    npu_tasks *tasks = task->all;
+    npu_status status = section_add(&result, SECTION_MODEL, &task->model, sizeof task->model);
+    if (!status && task->keeps_shards) status = npu_fail("a graph is larger than GGML_NPU_CACHE_MB");
+    if (!status) status = cache_store(tasks->cache, key, kind, (npu_bytes){result.items, result.count});
+    if (!status && strcmp(kind, CACHE_PLAN)) free(result.items), result = (npu_buffer){0};
+    status = cache_cannot_write(tasks->cache, status);
+    if (!status) return keep_fresh(tasks, key, result);
+    free(result.items);
+    return status;
+}
+
+static size_t most_compilers(const npu_settings *settings) { return settings->jobs ? settings->jobs : os_core_count(); }
+
+// A model in many splits starts a task for each at once, so those that nobody awaits take turns.
 static npu_status ask(npu_task *task, uint64_t kind, npu_bytes body, npu_buffer *answer) {
-    npu_question question = {kind, body, task->order.constants, task->order.constant_count, &task->cancelled};
-    return worker_ask(&task->all->workers, task->all->cache->device, question, answer, NULL);
+    npu_tasks *tasks = task->all;
+    LOCK(tasks);
+    while (task->urgency != TASK_AWAITED && !task->cancelled && tasks->yielding >= most_compilers(tasks->cache->settings))
+        os_wait(&tasks->workers.lock);
+    bool yields = task->urgency != TASK_AWAITED, is_cancelled = task->cancelled;
+    if (yields && !is_cancelled) tasks->yielding++;
+    UNLOCK(tasks);
+    if (is_cancelled) return npu_fail("compiling was cancelled.");
+
+    npu_question question = {kind, body, task->order.constants, task->order.constant_count, &task->cancelled, yields};
+    npu_status status = worker_ask(&tasks->workers, tasks->cache->device, question, answer, NULL);
+    LOCK(tasks);
+    if (yields) tasks->yielding--;
+    UNLOCK(tasks);
+    return status;
 }
 
 static bool is_compiled(npu_task *task, npu_digest key) {
@@ -145,8 +201,12 @@ static void *do_jobs(void *state) {
         os_unlock_slot(claim);
         LOCK(tasks);
         tasks->memory_in_use -= shard->job_memory;
-        task->done += !status, task->ms_done += shard->job_ms;
+        if (!status) {
+            task->done++;
+            task->ms_done += shard->job_ms;
+        }
         record_failure(task, status);
+        tell_progress(task);
     }
     UNLOCK(tasks);
     return NULL;
@@ -195,7 +255,7 @@ static npu_status list_jobs(npu_task *task, npu_plan *plan, npu_bytes note) {
     NPU_TRY(room_check(tasks->cache, &task->order, plan, task->is_missing));
     // Trimming the cache for the last shards would remove the first.
     task->keeps_shards = !tasks->cache->bundle.role && size > settings->cache_mb << 20;
-    size_t threads = settings->jobs ? settings->jobs : os_core_count(), worth = settings->jobs ? count : 1 + ms / WORTH_A_JOB_MS;
+    size_t threads = most_compilers(settings), worth = settings->jobs ? count : 1 + ms / WORTH_A_JOB_MS;
     if (threads > worth) threads = worth;
     if (threads > count) threads = count;
 
@@ -206,20 +266,57 @@ static npu_status list_jobs(npu_task *task, npu_plan *plan, npu_bytes note) {
     tasks->last_note = digest;
     task->threads = threads < MOST_THREADS ? threads : MOST_THREADS;
     task->total = count, task->ms_total = ms, task->start = os_now_us();
+    tell_progress(task);
+    UNLOCK(tasks);
+    return NPU_OK;
+}
+
+static npu_task **find(npu_tasks *tasks, npu_digest key) {
+    npu_task **link = &tasks->first;
+    while (*link && !npu_same((*link)->order.name.key, key)) link = &(*link)->next;
+    return link;
+}
+
+static npu_status store_signature(npu_tasks *tasks, npu_digest key, npu_bytes signature) {
+    npu_status status = cache_store(tasks->cache, key, CACHE_SIGNATURE, signature);
+    if (!status) return NPU_OK;
+    NPU_TRY(cache_cannot_write(tasks->cache, status));
+    npu_buffer copy = {0};
+    NPU_TRY(copy_of(signature, &copy));
+    return keep_fresh(tasks, key, copy);
+}
+
+// With a signature the task gets another key. `*is_over` if nothing is left for it to do.
+static npu_status search(npu_task *task, bool *is_over) {
+    npu_tasks *tasks = task->all;
+    NPU_TRY(ask(task, FRAME_FIND_SIGNATURE, (npu_bytes){task->request.items, task->request.count}, &task->signature));
+    npu_bytes signature = {task->signature.items, task->signature.count};
+    npu_order order = task->order;
+    search_result result = order.search.adopt(&order, signature);
+    if (result == SEARCH_FOUND_NONE) return NPU_OK;
+    NPU_TRY(store_signature(tasks, order.search.key, signature));
+    order.may_be_stored = true;
+    LOCK(tasks);
+    *is_over = result == SEARCH_FOUND_CUT || *find(tasks, order.name.key);
+    if (!*is_over) task->order = order;
     UNLOCK(tasks);
     return NPU_OK;
 }
 
 static npu_status carry_out(npu_task *task, npu_buffer *answer) {
-    if (task->if_missing && is_all_stored(task)) return NPU_OK;
+    const npu_order *order = &task->order;
+    bool is_over = false;
+    if (order->search.adopt) NPU_TRY(search(task, &is_over));
+    if (is_over || (order->may_be_stored && is_all_stored(task))) return NPU_OK;
+    NPU_TRY(section_add(&task->request, SECTION_SCOPE, &order->scope, sizeof order->scope));
+    NPU_TRY(section_add(&task->request, SECTION_SIGNATURE, order->signature, order->scope.signature_size));
     NPU_TRY(ask(task, FRAME_PLAN, (npu_bytes){task->request.items, task->request.count}, answer));
     npu_bytes all = {answer->items, answer->count}, stored = section_find(all, SECTION_STORED);
     npu_buffer copy = {0};
     task->recipes = section_find(all, SECTION_RECIPES);
     NPU_TRY(plan_read(task->all->cache->device, task->identity, stored, &task->plan));
     NPU_TRY(list_jobs(task, task->plan, section_find(all, SECTION_NOTE)));
-    NPU_TRY(NPU_RESERVE(copy, stored.size));
-    memcpy(copy.items, stored.data, copy.count = stored.size);
+    NPU_TRY(copy_of(stored, &copy));
     NPU_TRY(deliver(task, task->order.name.key, CACHE_PLAN, copy));
     if (task->total) run_jobs(task);
     return NPU_OK;
@@ -230,20 +327,26 @@ static void *run_task(void *state) {
     npu_buffer answer = {0};
     npu_status status = carry_out(task, &answer);
     free(answer.items);
+    char path[NPU_PATH_MAX];
+    bool is_finished = !status && !task->failures && !task->cancelled && task->order.want.kind == WANT_ALL;
+    if (is_finished && cache_file_path(task->all->cache->settings->cache, task->order.name.key, CACHE_UNFINISHED, path))
+        os_remove_file(path);
     LOCK(task->all);
     record_failure(task, status);
     task->has_ended = true;
+    task->end = os_now_us();
     UNLOCK(task->all);
     return NULL;
 }
 
 // Starting and ending. The callers hold the runtime's lock, or else only poll.
 
+// Its thread has been joined, if it had one.
 static void free_task(npu_task *task) {
-    os_thread_join(&task->thread);
     plan_free(task->plan);
     free(task->is_missing);
     free(task->request.items);
+    free(task->signature.items);
     free((void *)task->order.constants);
     free(task);
 }
@@ -271,15 +374,21 @@ static npu_status write_request(npu_task *task, const npu_order *order) {
     NPU_TRY(status);
     NPU_TRY(section_add(&task->request, SECTION_TENSORS, order->tensors.data, order->tensors.size));
     NPU_TRY(section_add(&task->request, SECTION_SEEN, order->seen.data, order->seen.size));
-    NPU_TRY(section_add(&task->request, SECTION_SCOPE, &order->scope, sizeof order->scope));
-    return section_add(&task->request, SECTION_SIGNATURE, order->signature, order->scope.signature_size);
+    // These are of use until the request grows, which is after the search.
+    task->order.tensors = section_find((npu_bytes){task->request.items, task->request.count}, SECTION_TENSORS);
+    task->order.seen = section_find((npu_bytes){task->request.items, task->request.count}, SECTION_SEEN);
+    if (!order->signature) return NPU_OK;
+    NPU_TRY(copy_of((npu_bytes){order->signature, order->scope.signature_size}, &task->signature));
+    task->order.signature = task->signature.items;
+    return NPU_OK;
 }
 
-npu_status task_start(npu_tasks *tasks, npu_digest identity, const npu_order *order, npu_digest rejected, bool if_missing) {
+npu_status task_start(npu_tasks *tasks, npu_digest identity, const npu_order *order, npu_digest rejected, task_urgency urgency) {
     npu_task *task = malloc(sizeof *task);
     if (!task) return npu_out_of_memory(sizeof *task);
     *task = (npu_task){.all = tasks, .identity = identity, .rejected = rejected, .order = *order,
-                       .if_missing = if_missing, .start = os_now_us()};
+                       .urgency = urgency, .start = os_now_us()};
+    if (urgency == TASK_BACKGROUND) task->order.want.kind = WANT_ALL;
     npu_status status = write_request(task, order);
     if (status || (status = os_thread_start(&task->thread, run_task, task))) return free_task(task), status;
     LOCK(tasks);
@@ -289,21 +398,19 @@ npu_status task_start(npu_tasks *tasks, npu_digest identity, const npu_order *or
     return NPU_OK;
 }
 
-static npu_task **find(npu_tasks *tasks, npu_digest key) {
-    npu_task **link = &tasks->first;
-    while (*link && !npu_same((*link)->order.name.key, key)) link = &(*link)->next;
-    return link;
+void task_hasten(npu_tasks *tasks, npu_digest key, task_urgency urgency) {
+    os_lock(&tasks->workers.lock);
+    npu_task *task = *find(tasks, key);
+    if (task && task->urgency < urgency) task->urgency = urgency;
+    os_unlock(&tasks->workers.lock);
 }
 
-static task_report report_of(const npu_task *task) {
-    uint64_t ms = (os_now_us() - task->start) / 1000, ms_left = task->ms_total - task->ms_done;
-    task_report report = {.done = task->done, .total = task->total, .seconds = ms / 1000,
-                          .is_behind_others = task->is_behind_others};
-    if (!task->total) return report;
-    NPU_FORMAT(report.title, "%s", task->plan->title);
-    // Until each thread has finished a job, the guesses have not been held against this machine.
-    report.seconds_left = (task->done >= task->threads ? ms_left * ms / task->ms_done : ms_left / task->threads) / 1000;
-    return report;
+bool tasks_compile_static(npu_tasks *tasks, npu_digest weights) {
+    os_lock(&tasks->workers.lock);
+    const npu_task *task = tasks->first;
+    while (task && (task->has_ended || task->order.signature || !npu_same(task->order.name.weights, weights))) task = task->next;
+    os_unlock(&tasks->workers.lock);
+    return task != NULL;
 }
 
 npu_status task_poll(npu_tasks *tasks, npu_digest key, bool waits, task_report *report) {
@@ -312,11 +419,12 @@ npu_status task_poll(npu_tasks *tasks, npu_digest key, bool waits, task_report *
     if (waits && *link && !(*link)->has_ended) os_wait(&tasks->workers.lock), link = find(tasks, key);
     npu_task *task = *link;
     bool is_running = task && !task->has_ended;
-    if (is_running) *report = report_of(task);
-    else if (task) *link = task->next;
+    if (task) *report = report_of(task);
+    if (task && !is_running) *link = task->next;
     os_unlock(&tasks->workers.lock);
     if (!task || is_running) return task ? npu_fail_as(NPU_PENDING, "it is compiling") : NPU_OK;
     npu_status status = task->error.code ? npu_fail_as(task->error.code, "%s", task->error.message) : NPU_OK;
+    os_thread_join(&task->thread);
     free_task(task);
     return status;
 }
@@ -328,16 +436,44 @@ static bool reads(const npu_task *task, npu_bytes bytes) {
     return false;
 }
 
+// Its thread has ended.
+static void save_unfinished(const npu_task *task) {
+    npu_tasks *tasks = task->all;
+    const npu_order *order = &task->order;
+    char path[NPU_PATH_MAX];
+    wire_saved header = {task->identity, .is_static = order->is_static};
+    npu_bytes tensors = section_find((npu_bytes){task->request.items, task->request.count}, SECTION_TENSORS);
+    if (cache_prepare(tasks->cache, order->name.key, CACHE_UNFINISHED, path) ||
+        saved_write(tasks->cache->device, path, order->name.key, header, tensors, order->constants, order->constant_count))
+        return;
+    tasks->unfinished.exists = true;
+    tasks->unfinished.shards += task->total - task->done;
+    tasks->unfinished.seconds += report_of(task).seconds_left;
+    if (task->model.size > tasks->unfinished.model.size) tasks->unfinished.model = task->model;
+}
+
+void tasks_tell_unfinished(const npu_tasks *tasks) {
+    if (tasks->unfinished.exists) report_unfinished(tasks->unfinished.shards, tasks->unfinished.seconds, tasks->unfinished.model.path);
+}
+
 static void cancel(npu_tasks *tasks, const npu_digest *key, npu_bytes bytes) {
     LOCK(tasks);
     npu_task *cancelled = NULL;
     for (npu_task **link = &tasks->first, *task; (task = *link);) {
+        task->was_running = !task->has_ended;
         task->cancelled = key ? npu_same(task->order.name.key, *key) : bytes.size == SIZE_MAX || reads(task, bytes);
         if (task->cancelled) *link = task->next, task->next = cancelled, cancelled = task;
         else link = &task->next;
     }
     UNLOCK(tasks);
-    for (npu_task *task; (task = cancelled); free_task(task)) cancelled = task->next;
+    while (cancelled) {
+        npu_task *task = cancelled;
+        cancelled = task->next;
+        os_thread_join(&task->thread);
+        bool is_whole = !task->error.code && task->done == task->total;
+        if (task->urgency == TASK_BACKGROUND && task->was_running && !is_whole) save_unfinished(task);
+        free_task(task);
+    }
 }
 
 void task_cancel(npu_tasks *tasks, npu_digest key) { cancel(tasks, &key, (npu_bytes){0}); }

@@ -1,15 +1,11 @@
 #include "compiler/waiting.h"
 
-#include <inttypes.h>
 #include <string.h>
 
 enum { REPORT_EVERY_US = 100000, NOTE_AFTER_SECONDS = 2, LONG_PLANNING_SECONDS = 10, LONG_SECONDS = 30 };
 
-#define CLOCK "%" PRIu64 ":%02" PRIu64
-#define CLOCK_OF(seconds) (seconds) / 60, (seconds) % 60
-
 typedef struct {
-    char text[320]; // empty while there is nothing to say
+    char text[REPORT_TEXT_MAX]; // empty while there is nothing to say
     size_t done;
     bool has_title, is_behind_others, is_noted, has_noted, has_advised;
 } stage;
@@ -22,13 +18,8 @@ static void describe(const task_report *report, stage *now) {
     }
     if (now->has_title && report->done == now->done && report->is_behind_others == now->is_behind_others) return;
     if (report->done == report->total) return;
-    char shards[64] = "", left[48] = "";
-    if (report->total > 1)
-        NPU_FORMAT(shards, ": %zu of %zu shards done in " CLOCK, report->done, report->total, CLOCK_OF(report->seconds));
-    if (report->seconds_left >= LONG_SECONDS || report->done)
-        NPU_FORMAT(left, ", about " CLOCK " left", CLOCK_OF(report->seconds_left));
     if (report->is_behind_others) strcpy(now->text, "waiting for another process that compiles this graph");
-    else NPU_FORMAT(now->text, "compiling %s%s%s", report->title, shards, left);
+    else report_progress(report, report->seconds_left >= LONG_SECONDS, now->text);
     now->done = report->done, now->is_behind_others = report->is_behind_others;
     now->has_title = true, now->is_noted = false;
 }
@@ -36,7 +27,7 @@ static void describe(const task_report *report, stage *now) {
 static npu_status show(const npu_runtime *runtime, const task_report *report, stage *now, uint64_t seconds) {
     describe(report, now);
     if (!now->text[0]) return NPU_OK;
-    if (runtime->progress && runtime->progress(now->text, (double)seconds)) return npu_fail("compiling was cancelled.");
+    if (runtime->progress && runtime->progress(now->text, (double)seconds)) return npu_fail_as(NPU_ABORTED, "compiling was cancelled.");
     if (!runtime->progress && seconds >= NOTE_AFTER_SECONDS && !now->is_noted) {
         npu_note("%s.%s", now->text, now->has_noted && report->total > 1 ? "" : " The result will be cached.");
         now->is_noted = now->has_noted = true;

@@ -16,14 +16,18 @@ typedef struct {
     os_child child;
     uint64_t start;
     size_t moved;
+    bool has_died;
 } exchange;
 
 void workers_stop(npu_workers *workers) {
-    for (size_t i = 0; i < NPU_COUNT(workers->idle); i++) os_stop(&workers->idle[i], NULL, 0);
+    for (size_t i = 0; i < NPU_COUNT(workers->idle); i++) {
+        os_stop(&workers->idle[i], NULL, 0);
+        os_stop(&workers->idle_yielding[i], NULL, 0);
+    }
 }
 
-static npu_status spawn(const npu_settings *settings, const npu_device *device, os_child *child) {
-    char options[11][NPU_PATH_MAX + 16];
+static npu_status spawn(const npu_settings *settings, const npu_device *device, bool yields, os_child *child) {
+    char options[12][NPU_PATH_MAX + 16];
     NPU_FORMAT(options[0], "--plugin=%s/%d", NPU_VERSION, WIRE_VERSION);
     NPU_FORMAT(options[1], "--device=%s", device->name);
     NPU_FORMAT(options[2], "--library=%s", device->library);
@@ -35,6 +39,7 @@ static npu_status spawn(const npu_settings *settings, const npu_device *device, 
     NPU_FORMAT(options[8], "--cache=%s", settings->cache);
     NPU_FORMAT(options[9], "--cache-mb=%zu", settings->cache_mb);
     NPU_FORMAT(options[10], "--ranges=%s", settings->ranges);
+    NPU_FORMAT(options[11], "--yields=%s", yields ? "1" : "0");
     const char *arguments[5 + NPU_COUNT(options)] = {settings->python, "-P", "-m", "ggml_npu.compiler.worker"};
     for (size_t i = 0; i < NPU_COUNT(options); i++) arguments[4 + i] = options[i];
     npu_status status = os_spawn(arguments, child);
@@ -46,6 +51,7 @@ static npu_status spawn(const npu_settings *settings, const npu_device *device, 
 static npu_status died(exchange *e) {
     char fate[512];
     os_stop(&e->child, fate, sizeof fate);
+    e->has_died = true;
     bool is_python = !strncmp(fate, "exit", strlen("exit")) && !strstr(fate, "emory") && !strstr(fate, "alloc") &&
                      !strstr(fate, "failed to map");
     if (is_python)
@@ -65,8 +71,9 @@ static npu_status send_all(exchange *e, const void *data, size_t size) {
     size_t done = 0;
     os_transfer state;
     while ((state = os_send(&e->child, data, size, &done)) == OS_WAITING) NPU_TRY(keep_waiting(e));
+    if (state != OS_DONE) return died(e);
     e->moved += size;
-    return state == OS_DONE ? NPU_OK : died(e);
+    return NPU_OK;
 }
 
 static npu_status receive_all(exchange *e, void *data, size_t size) {
@@ -108,12 +115,29 @@ static npu_status converse(exchange *e, wire_frame *frame, npu_buffer *answer) {
     }
 }
 
-static void swap_idle(npu_workers *workers, const npu_device *device, os_child *child) {
+static void swap_idle(npu_workers *workers, const npu_device *device, exchange *e) {
+    os_child *slot = e->question.yields ? &workers->idle_yielding[device->kind] : &workers->idle[device->kind];
     os_lock(&workers->lock);
-    os_child idle = workers->idle[device->kind];
-    workers->idle[device->kind] = *child;
-    *child = idle;
+    os_child idle = *slot;
+    *slot = e->child;
+    e->child = idle;
     os_unlock(&workers->lock);
+}
+
+// An idle compiler is among the first that a system short of memory kills. Then nothing can be sent to it, unless
+// it is still dying. But a job that kills its compiler is not repeated here, since that may take minutes.
+static bool died_while_idle(const exchange *e) { return e->has_died && (!e->moved || e->question.kind != FRAME_COMPILE); }
+
+static npu_status converse_with_any(npu_workers *workers, const npu_device *device, exchange *e, wire_frame *frame,
+                                    npu_buffer *answer) {
+    swap_idle(workers, device, e);
+    if (e->child.id) {
+        npu_status status = converse(e, frame, answer);
+        if (!died_while_idle(e)) return status;
+    }
+    NPU_TRY(spawn(e->settings, device, e->question.yields, &e->child));
+    workers->runtime->compiler_starts++;
+    return converse(e, frame, answer);
 }
 
 static npu_status ask_once(npu_workers *workers, const npu_device *device, npu_question question, npu_buffer *answer,
@@ -121,17 +145,15 @@ static npu_status ask_once(npu_workers *workers, const npu_device *device, npu_q
     exchange e = {&workers->runtime->settings, question, .start = os_now_us()};
     wire_frame frame = {0};
     *answer = (npu_buffer){0};
-    swap_idle(workers, device, &e.child);
-    if (!e.child.id) {
-        NPU_TRY(spawn(e.settings, device, &e.child));
-        workers->runtime->compiler_starts++;
-    }
-    npu_status status = converse(&e, &frame, answer);
+    npu_status status = converse_with_any(workers, device, &e, &frame, answer);
     bool is_large = e.moved > LARGE_EXCHANGE || answer->count > (question.kind == FRAME_PLAN ? LARGE_PLAN : LARGE_EXCHANGE);
-    if (!status && !is_large) swap_idle(workers, device, &e.child);
+    if (!status && !is_large) swap_idle(workers, device, &e);
     os_stop(&e.child, NULL, 0);
 
     if (is_refusal) *is_refusal = frame.kind == FRAME_REFUSAL;
+    // Where no refusal is expected, it is of the user's settings.
+    if (!status && frame.kind == FRAME_REFUSAL && !is_refusal && question.kind != FRAME_COMPILE)
+        status = npu_fail_as(NPU_INVALID, "%s", answer->items);
     if (!status && (frame.kind == FRAME_ERROR || (frame.kind == FRAME_REFUSAL && !is_refusal)))
         status = answer->count ? npu_fail("%s", answer->items) : npu_fail_as(NPU_NO_MEMORY, "the compiler ran out of memory. " SMALLER);
     if (status) free(answer->items), *answer = (npu_buffer){0};

@@ -11,7 +11,7 @@ typedef struct {
 typedef struct {
     npu_runtime *runtime; // of which only the settings and the atomic counters are used
     os_mutex lock;
-    os_child idle[DEVICE_AUTO];
+    os_child idle[DEVICE_AUTO], idle_yielding[DEVICE_AUTO]; // a process cannot take its priority back
     size_t busy, most_busy; // the second is 0 until the NPU has run out of sessions
 } npu_workers;
 
@@ -21,6 +21,7 @@ typedef struct {
     const npu_constant *constants; // that the compiler may ask for
     size_t constant_count;
     const _Atomic bool *cancelled; // or NULL
+    bool yields;                   // nobody waits for it, so the host's own work comes first
 } npu_question;
 
 // `answer` gets a result, or a refusal's text, which the caller frees.

@@ -1,0 +1,6 @@
+// Whether a compute waits for the compiler, or lets ggml's CPU answer meanwhile. See GGML_NPU_COMPILE.
+#pragma once
+
+#include "ggml/snapshot.h"
+
+provider_patience patience_for(npu_provider *provider, const npu_snapshot *s);
