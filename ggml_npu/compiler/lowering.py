@@ -17,6 +17,7 @@ from ggml_npu.ir.snapshot import Node, Tensor
 from ggml_npu.lower import LOWERINGS, MOVES, lower
 from ggml_npu.lower.attention.kv_attention import cache_orders
 from ggml_npu.passes.biases import centre_biases
+from ggml_npu.passes.counts import watch_indices
 from ggml_npu.passes.exponents import find_exponents
 from ggml_npu.passes.scales import scale
 from ggml_npu.passes.watch import find_watched, watch_inputs
@@ -153,6 +154,9 @@ def finish(
     if g.target.compute_type != np.float16:
         return graph, {}
     watch_inputs(g)
+    watch_indices(g, graph)
+    if forms.calibration:
+        g.marks.matrices.clear()  # in integers, each row of weights has a float32 scale
     graph = scale(g, graph, find_exponents(tensors))
     if not forms.calibration:
         return graph, find_watched(g, graph)

@@ -28,6 +28,7 @@ class Change(NamedTuple):
 @dataclass
 class Marks:
     tensors: dict[Value, Tensor] = field(default_factory=dict)  # whose elements each value has
+    matrices: dict[Value, Tensor] = field(default_factory=dict)  # likewise, for weights
     inner: dict[Value, Limit] = field(default_factory=dict)  # of values inside an op
     changes: dict[Value, Change] = field(default_factory=dict)  # by the new state
     exponents: dict[Value, int] = field(default_factory=dict)  # each is over two to this

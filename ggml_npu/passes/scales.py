@@ -12,9 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ggml_npu.frontend.dataflow import Dataflow
-from ggml_npu.ir.graph import Array, Graph, Op, Value, derive
+from ggml_npu.ir.graph import Graph, Op, Value, derive
 from ggml_npu.passes import intervals
 from ggml_npu.passes.intervals import MOVES, Interval
+from ggml_npu.passes.tiny_weights import lift_of, lifted, times_power_of_two
 from ggml_npu.qnn.ops import clamp, relu
 from ggml_npu.wire.plan import Port, PortKind
 from ggml_npu.wire.schema import WATCH_LIMIT
@@ -40,11 +41,13 @@ class Scaled(NamedTuple):
 
 def scale(g: Dataflow, graph: Graph, exponents: Mapping[int, int]) -> Graph:
     """`exponents` are by the index of a tensor. It updates the ports and marks of `g`."""
-    if not any(exponents.values()):
+    lifts = {x: lift for x, matrix in g.marks.matrices.items() if (lift := lift_of(matrix))}
+    if not (lifts or any(exponents.values())):
         return graph
     wanted = {x: exponents[t.index] for x, t in g.marks.tensors.items() if t.index in exponents}
     scaler = _Scaler(g, wanted, _least_exponents(graph, wanted))
     scaler.take_inputs()
+    scaler.take_weights(lifts)
     ports = {port.value: place for place, port in enumerate(g.ports.outputs)}
     for op in graph.ops:
         g.place = g.places[op]
@@ -72,10 +75,6 @@ def _is_real(x: Value) -> bool:
     return x.dtype.kind == "f"
 
 
-def times_power_of_two(data: Array, exponent: int) -> Array:
-    return np.asarray(np.ldexp(np.asarray(data, np.float32), exponent))
-
-
 class _Scaler:
     def __init__(self, g: Dataflow, wanted: Mapping[Value, int], least: Mapping[Value, int]):
         self.g, self._wanted, self._least = g, wanted, least
@@ -87,9 +86,9 @@ class _Scaler:
 
     def at(self, x: Value, exponent: int) -> Value:
         """The old graph's `x`, over two to this power."""
-        return (
-            self._noted(x, self._moved(self.of(x), exponent)) if _is_real(x) else self.of(x).value
-        )
+        if not _is_real(x):
+            return self.of(x).value
+        return self._noted(x, self._moved(self.of(x), exponent))
 
     def saturated(self, x: Scaled) -> Value:
         """Unscaled, for a function that is flat long before fp16 ends."""
@@ -113,6 +112,10 @@ class _Scaler:
                 self._made[value] = Scaled(value, exponent)
                 self.g.marks.exponents[value] = exponent
         self.g.ports.update_inputs(changed)
+
+    def take_weights(self, lifts: Mapping[Value, int]) -> None:
+        for x, lift in lifts.items():
+            self._made[x] = Scaled(self.g.shared((x, -lift), lifted(x, lift)), -lift)
 
     def take(self, op: Op) -> None:
         result = op.outputs[0]

@@ -19,6 +19,7 @@ CONSTANTS = {
     "WIRE_NPU_MB": (NPU_MB := 3584),  # about what the NPU maps for one process
     # Half of fp16's range, so that a sum within it shows that neither of its terms overflowed.
     "WIRE_WATCH_LIMIT": (WATCH_LIMIT := 32768),
+    "WIRE_WHOLE_LIMIT": (WHOLE_LIMIT := 2048),  # fp16 holds every whole number up to this
     "WIRE_JOB_MB": (JOB_MB := 2400),  # the compiler's memory that shards are sized for
     "WIRE_SMALL_CHUNK": (SMALL_CHUNK := 32),  # so many tokens always fit one chunk
     "WIRE_LARGE_CHUNK": (LARGE_CHUNK := 128),

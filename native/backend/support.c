@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/counts.h"
 #include "batch/signature.h"
 #include "ggml/bounds.h"
 #include "ggml/scalars.h"
@@ -99,12 +100,22 @@ static bool find_answer_for_bundle(npu_support *support, npu_provider *provider,
     return true;
 }
 
+// The graphs of an older bundle hold such nodes, and it would lack those that are left without them.
+static bool leaves_counts_to_cpu(const npu_provider *provider) {
+    const npu_bundle *bundle = &provider->cache.bundle;
+    return provider->runtime->chosen->is_htp && (bundle->role != BUNDLE_READING || bundle->label.format >= 4);
+}
+
 bool support_allows(npu_support *support, npu_provider *provider, const ggml_tensor *node) {
     if (!host_computes(node) || !host.nbytes(node)) return true;
     // ggml aborts if no backend takes an op whose result already lives in our buffer, as a KV cache
     // does. So we claim it, and if it really cannot run, the compute says why.
     if (root_of(node)->data && buffer_of(node)) return true;
     if (!bounds_allow_node(node)) return false;
+    if (leaves_counts_to_cpu(provider) && counts_are_used_by(node)) {
+        if (support->tell_refusal) support->tell_refusal(node, "it counts in floats, and fp16 would not be exact");
+        return false;
+    }
 
     bool is_bundled = provider->cache.bundle.role, is_supported;
     ggml_tensor typical;

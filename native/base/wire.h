@@ -12,6 +12,7 @@
 #define WIRE_WINDOWS (32)
 #define WIRE_NPU_MB (3584)
 #define WIRE_WATCH_LIMIT (32768)
+#define WIRE_WHOLE_LIMIT (2048)
 #define WIRE_JOB_MB (2400)
 #define WIRE_SMALL_CHUNK (32)
 #define WIRE_LARGE_CHUNK (128)

@@ -19,8 +19,11 @@ _ROW_TILE = 64
 def weight(g: Dataflow, matrix: Tensor) -> Value:
     """All of a weight's rows as one matrix, packed if the device takes it so."""
     if g.forms.is_packed(matrix):
-        return g.forms.packed(g, matrix)
-    return g.reshape(g.read(matrix), (-1, matrix.shape[3]))
+        value = g.forms.packed(g, matrix)
+    else:
+        value = g.reshape(g.read(matrix), (-1, matrix.shape[3]))
+    g.marks.matrices[value] = matrix
+    return value
 
 
 def matrix_at(tensor: Tensor, outer: int, inner: int) -> Tensor:
