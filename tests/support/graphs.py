@@ -187,7 +187,13 @@ def counted(function):
     return result, {name: count - before[name] for name, count in ggml_npu.stats().items()}
 
 
-def compare(build, seed=0, partly=False):
+def comparison(actual, expected, counts, stands_in):
+    """ggml's CPU would agree with itself, so a test must say if that may stand in."""
+    assert stands_in or not counts["cpu_splits"], f"ggml's CPU stood in: {counts}"
+    return Comparison(actual, expected, counts)
+
+
+def compare(build, seed=0, partly=False, stands_in=False):
     """Runs the graph on both. Unless `partly`, QNN must take every node."""
     with Graph(build, on_qnn=False, seed=seed) as reference:
         expected, counts = counted(reference.run)
@@ -196,7 +202,7 @@ def compare(build, seed=0, partly=False):
         if g.refused and not partly:
             raise Refused(g.refused)
         actual, counts = counted(g.run)
-    return Comparison(actual, expected, counts)
+    return comparison(actual, expected, counts, stands_in)
 
 
 def product(g):

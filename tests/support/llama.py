@@ -8,7 +8,7 @@ import itertools
 import numpy as np
 
 import ggml_npu
-from support.graphs import Comparison, counted
+from support.graphs import comparison, counted
 
 # Both sides round keys and values to fp16, but ggml's CPU rounds the queries too.
 TOLERANCE = {"cpu": 2e-6, "htp": 1e-4, "htp-newest": 1e-4}
@@ -44,12 +44,12 @@ def chat(path, turns=CHAT, on_qnn=True, **options):
         return [step(model, tokens) for tokens in turns]
 
 
-def compare(paths, turns=CHAT, **options):
+def compare(paths, turns=CHAT, stands_in=False, **options):
     """`paths` are a model, and its weights expanded to F32 for the CPU."""
     expected, counts = counted(lambda: chat(paths[1], turns, on_qnn=False, **options))
     assert not counts["dispatches"]
     actual, counts = counted(lambda: chat(paths[0], turns, **options))
-    return Comparison(actual, expected, counts)
+    return comparison(actual, expected, counts, stands_in)
 
 
 class Sequences:
@@ -116,7 +116,7 @@ class Sequences:
         return np.array([np.ctypeslib.as_array(row, [self.vocabulary]) for row in rows])
 
 
-def compare_script(paths, script, **options):
+def compare_script(paths, script, stands_in=False, **options):
     """`script(sequences)` returns a list of arrays."""
 
     def play(path, on_qnn):
@@ -126,7 +126,7 @@ def compare_script(paths, script, **options):
     expected, counts = counted(lambda: play(paths[1], False))
     assert not counts["dispatches"]
     actual, counts = counted(lambda: play(paths[0], True))
-    return Comparison(actual, expected, counts)
+    return comparison(actual, expected, counts, stands_in)
 
 
 def filled_state(path, filled, **options):
@@ -145,7 +145,7 @@ def filled_state(path, filled, **options):
         return sequences.save()
 
 
-def compare_after(paths, filled, script, **options):
+def compare_after(paths, filled, script, stands_in=False, **options):
     """As `compare_script`, from a cache in which ggml's CPU has put `filled` tokens."""
     state = filled_state(paths[1], filled, **options)
 
@@ -153,7 +153,7 @@ def compare_after(paths, filled, script, **options):
         sequences.restore(state)
         return script(sequences)
 
-    return compare_script(paths, resumed, **options)
+    return compare_script(paths, resumed, stands_in, **options)
 
 
 def lengths(*steps, **options):

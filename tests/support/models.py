@@ -29,6 +29,9 @@ class Tiny:
     name: str = ""
     experts: tuple = ()  # how many a layer has, and how many a token uses
     gains: tuple = ()  # pairs of a weight's name, such as "blk.1.ffn_up", and a factor for it
+    words: int = len(WORDS)
+    biases: tuple = ()  # pairs of a matrix's name, and the size of its random biases
+    offsets: tuple = ()  # of queries and of keys: a last channel that no token changes
 
     def write(self, path, expanded=False, tensors_per_file=0):
         """With `expanded`, the same weights are stored as F32. Returns the first file."""
@@ -45,6 +48,8 @@ class Tiny:
             scale = 1 if name == "token_embd" else shape[-1] ** -0.5
             scale *= dict(self.gains).get(name, 1)
             values = self._with_loud_token(name, scale * random.standard_normal(shape))
+            if (bias := self._bias(name, values)) is not None:
+                writer.add_tensor(f"{name}.bias", bias.astype(np.float32))
             stored, exact = quantize(values, type)
             raw_type = None if expanded else gguf.GGMLQuantizationType[type]
             writer.add_tensor(f"{name}.weight", exact if expanded else stored, raw_dtype=raw_type)
@@ -56,12 +61,21 @@ class Tiny:
 
     def _with_loud_token(self, name, values):
         if self.loud and name == "token_embd":
-            values[:, 0], values[LOUD, 0] = 0, 30
+            values[:, 0], values[LOUD, 0] = 0, min(30 * dict(self.gains).get(name, 1), 6e4)
         elif self.loud and name.endswith(("attn_output", "ffn_down")):
             values[0] = 0
         elif self.loud and name == self.loud[0]:
             values[:, 0] = self.loud[1]
         return values
+
+    def _bias(self, name, values):
+        """An offset's channel gets no weights."""
+        if offset := dict(zip("qk", self.offsets, strict=False)).get(name.partition("attn_")[2]):
+            is_last = np.arange(1, len(values) + 1) % self.head_size == 0
+            values[is_last] = 0
+            return offset * is_last
+        size = dict(self.biases).get(name)
+        return size and size * np.random.default_rng(self.seed).standard_normal(len(values))
 
     def _describe(self, writer):
         if self.name:
@@ -76,6 +90,8 @@ class Tiny:
         writer.add_value_length(self.head_size)
         writer.add_rope_dimension_count(self.head_size)
         writer.add_layer_norm_rms_eps(1e-5)
+        if self.offsets:  # so that the last channels hardly turn
+            writer.add_rope_freq_base(1e12)
         if self.window:
             writer.add_sliding_window(self.window)
         if self.architecture == "mimo2":
@@ -86,10 +102,11 @@ class Tiny:
             writer.add_expert_used_count(self.experts[1])
         kinds = gguf.TokenType
         writer.add_tokenizer_model("llama")
-        writer.add_token_list(WORDS)
-        writer.add_token_scores([0.0] * len(WORDS))
+        writer.add_token_list([*WORDS, *(f"w{n}" for n in range(len(WORDS), self.words))])
+        writer.add_token_scores([0.0] * self.words)
         writer.add_token_types(
-            [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256, *[kinds.NORMAL] * 3]
+            [kinds.UNKNOWN, *[kinds.CONTROL] * 2, *[kinds.BYTE] * 256]
+            + [kinds.NORMAL] * (self.words - 259)
         )
 
     def _shapes(self):
@@ -119,8 +136,8 @@ class Tiny:
             layer["ffn_gate_inp"] = [self.experts[0], width]
         if self.sinks:
             layer |= {"attn_sinks": [self.heads]}
-        yield "token_embd", [len(WORDS), width]
+        yield "token_embd", [self.words, width]
         for index in range(self.layers):
             yield from ((f"blk.{index}.{name}", shape) for name, shape in layer.items())
         yield "output_norm", [width]
-        yield "output", [len(WORDS), width]
+        yield "output", [self.words, width]
