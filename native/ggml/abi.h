@@ -1,5 +1,5 @@
 // The part of ggml's structures that a backend touches, for backend API 2 (from ggml 0.10) and 3.
-// Slots that we leave empty are plain pointers.
+// Slots that we leave empty are plain pointers. layout.c holds all this against the host.
 #pragma once
 
 #include <stdbool.h>
@@ -10,9 +10,9 @@ enum { GGML_ALLOC_FAILED = -2, GGML_FAILED = -1, GGML_SUCCESS = 0, GGML_ABORTED 
 enum { GGML_FLAG_INPUT = 1, GGML_FLAG_OUTPUT = 2, GGML_FLAG_COMPUTE = 16 };
 enum { GGML_USAGE_WEIGHTS = 1, GGML_USAGE_COMPUTE = 2 };
 enum { GGML_DEVICE_CPU = 0, GGML_DEVICE_GPU = 1, GGML_SOURCES = 10, GGML_OP_NONE = 0 };
-enum { GGML_TYPE_F32 = 0, GGML_TYPE_F16 = 1, GGML_TYPE_I32 = 26 };
+enum { GGML_TYPE_F32 = 0, GGML_TYPE_F16 = 1, GGML_TYPE_Q4_0 = 2, GGML_TYPE_Q8_0 = 8, GGML_TYPE_I32 = 26 };
 
-typedef struct ggml_buffer ggml_buffer; // its layout depends on the API, so we use accessors
+typedef struct ggml_buffer ggml_buffer; // a table of either length, then ggml_buffer_fields
 typedef struct ggml_buffer_type ggml_buffer_type;
 typedef struct ggml_backend ggml_backend;
 typedef struct ggml_device ggml_device;
@@ -55,6 +55,13 @@ typedef struct {
 } ggml_type_traits;
 
 typedef struct {
+    void (*from_float)(const float *from, void *to, int64_t count);
+    void *dot;
+    int32_t dot_type;
+    int64_t rows;
+} ggml_cpu_traits;
+
+typedef struct {
     const char *(*name)(ggml_buffer_type *);
     ggml_buffer *(*alloc)(ggml_buffer_type *, size_t size);
     size_t (*alignment)(ggml_buffer_type *);
@@ -62,7 +69,7 @@ typedef struct {
     void *alloc_size, *is_host;
     ggml_device *device;
     void *context;
-} ggml_buffer_type_2;
+} ggml_short_buffer_type;
 
 typedef struct {
     const char *(*name)(ggml_buffer_type *);
@@ -73,7 +80,7 @@ typedef struct {
     void *alloc_size, *alloc_size_many, *is_host;
     ggml_device *device;
     void *context;
-} ggml_buffer_type_3;
+} ggml_long_buffer_type;
 
 typedef struct {
     void (*free)(ggml_buffer *);

@@ -42,7 +42,7 @@ static const char *type_name(ggml_buffer_type *type) { return ((npu_buffers *)ty
 
 static buffer_state *state_of(const ggml_buffer *buffer) {
     const ggml_buffer_fields *fields = buffer ? host_buffer_fields(buffer) : NULL;
-    return fields && ((const ggml_buffer_type_2 *)fields->type)->name == type_name ? fields->context : NULL;
+    return fields && ((const ggml_short_buffer_type *)fields->type)->name == type_name ? fields->context : NULL;
 }
 
 const void *buffer_of(const ggml_tensor *tensor) { return state_of(root_of(tensor)->buffer); }
@@ -295,6 +295,6 @@ ggml_buffer *buffers_adopt(npu_buffers *buffers, void *data, size_t size) { retu
 void buffers_start(npu_buffers *buffers, npu_provider *provider, ggml_device *owner) {
     buffers->provider = provider;
 #define SLOTS {.name = type_name, .alloc = alloc_buffer, .alignment = alignment, .max_size = max_size, .device = owner}
-    if (host.api_version == 2) buffers->type.api_2 = (ggml_buffer_type_2)SLOTS;
-    else buffers->type.api_3 = (ggml_buffer_type_3)SLOTS;
+    if (host.has_long_buffer_type) buffers->type.long_table = (ggml_long_buffer_type)SLOTS;
+    else buffers->type.short_table = (ggml_short_buffer_type)SLOTS;
 }

@@ -7,8 +7,8 @@
 
 typedef struct {
     union {
-        ggml_buffer_type_2 api_2;
-        ggml_buffer_type_3 api_3;
+        ggml_short_buffer_type short_table;
+        ggml_long_buffer_type long_table;
     } type; // first, so that ggml's pointer to it is one to this
     npu_provider *provider;
     uint64_t generation; // changes whenever a digest that was handed out stops being true

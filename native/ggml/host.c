@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "ggml/layout.h"
 #include "os/os.h"
 
 #define SUPPORTED "ggml-npu needs ggml 0.10 or later with backend API 2 or 3, as a shared library"
@@ -26,6 +27,7 @@ static npu_status find_functions(void *library, ggml_host *found) {
         {"ggml_backend_buffer_is_host", &found->buffer_is_host},
         {"ggml_backend_cpu_buffer_from_ptr", &found->cpu_buffer_from_ptr},
         {"ggml_backend_buffer_get_type", &found->buffer_type_of},
+        {"ggml_backend_buffer_set_usage", &found->buffer_set_usage},
         {"ggml_backend_buffer_free", &found->buffer_free},
     };
     for (size_t i = 0; i < NPU_COUNT(wanted); i++)
@@ -35,29 +37,20 @@ static npu_status find_functions(void *library, ggml_host *found) {
     return NPU_OK;
 }
 
-// A buffer's type lies just after its table, so one of the CPU's shows how long that is.
-static npu_status measure_buffer_table(ggml_host *found) {
-    static _Alignas(64) char memory[64];
-    ggml_buffer *buffer = found->cpu_buffer_from_ptr(memory, sizeof memory);
-    if (!buffer) return npu_fail("this program's ggml cannot make a buffer.");
-    void *const *slots = (void *const *)buffer;
-    size_t count = 0;
-    while (count <= GGML_LONG_TABLE && slots[count] != found->buffer_type_of(buffer)) count++;
-    bool is_known = count == GGML_SHORT_TABLE || count == GGML_LONG_TABLE;
-    if (is_known) {
-        const ggml_buffer_fields *fields = (const ggml_buffer_fields *)(slots + count);
-        is_known = fields->context == memory && fields->size == sizeof memory;
+static void find_cpu_traits(ggml_host *found) {
+    for (size_t i = 0; i < found->registry_count() && !found->cpu_traits; i++) {
+        const void *code;
+        memcpy(&code, &found->registry_get(i)->name, sizeof code);
+        os_library_function(os_library_at(code), "ggml_get_type_traits_cpu", &found->cpu_traits);
     }
-    found->buffer_free(buffer);
-    found->buffer_slots = count;
-    if (is_known) return NPU_OK;
-    return npu_fail("this program's ggml %s has a buffer layout that ggml-npu does not know. Update ggml-npu.",
-                    found->version());
+    // With another layout, the reference encoders serve.
+    if (found->cpu_traits && found->cpu_traits(GGML_TYPE_Q4_0)->dot_type != GGML_TYPE_Q8_0) found->cpu_traits = NULL;
 }
 
 npu_status host_attach(const void *caller) {
     ggml_host found = {0};
-    NPU_TRY(find_functions(os_library_at(caller), &found));
+    void *library = os_library_at(caller);
+    NPU_TRY(find_functions(library, &found));
     const char *version = found.version();
     if (host.api_version && host.version != found.version)
         return npu_fail("the plugin already serves another ggml (%s) in this process. Use one "
@@ -74,21 +67,14 @@ npu_status host_attach(const void *caller) {
     if (found.api_version != 2 && found.api_version != 3)
         return npu_fail("this program has ggml %s with backend API %d. " SUPPORTED ". Update ggml-npu.",
                         version, found.api_version);
-    if (found.tensor_overhead() != GGML_TENSOR_OVERHEAD)
-        return npu_fail("this program's ggml %s has a tensor layout of its own. Build it with "
-                        "ggml's default limits.", version);
-    NPU_TRY(measure_buffer_table(&found));
-    for (size_t i = 0; i < found.registry_count() && !found.cpu_traits; i++) {
-        const void *code;
-        memcpy(&code, &found.registry_get(i)->name, sizeof code);
-        os_library_function(os_library_at(code), "ggml_get_type_traits_cpu", &found.cpu_traits);
-    }
+    NPU_TRY(layout_measure(library, &found));
+    find_cpu_traits(&found);
     host = found;
     return NPU_OK;
 }
 
 host_encoder host_encoder_of(int type) {
-    host_encoder fast = host.cpu_traits ? *host.cpu_traits(type) : NULL;
+    host_encoder fast = host.cpu_traits ? host.cpu_traits(type)->from_float : NULL;
     return fast ? fast : host.type_traits(type)->from_float;
 }
 

@@ -9,12 +9,12 @@ typedef void (*host_encoder)(const float *from, void *to, int64_t count);
 typedef struct {
     int api_version;
     size_t buffer_slots; // in a buffer's table, which grew with no new API version
+    bool has_long_buffer_type;
     const char *(*version)(void);
     const char *(*op_name)(const ggml_tensor *); // "SILU" and "SWIGLU", not "UNARY" and "GLU"
     const char *(*op_family)(int op);
     const ggml_type_traits *(*type_traits)(int type);
-    // If ggml's CPU backend is there. Its traits start with its own encoder.
-    const host_encoder *(*cpu_traits)(int type);
+    const ggml_cpu_traits *(*cpu_traits)(int type); // if ggml's CPU backend is there
     size_t (*nbytes)(const ggml_tensor *);
     size_t (*tensor_overhead)(void);
     size_t (*registry_count)(void);
@@ -25,6 +25,7 @@ typedef struct {
     } buffer_init;
     ggml_buffer *(*cpu_buffer_from_ptr)(void *data, size_t size);
     ggml_buffer_type *(*buffer_type_of)(ggml_buffer *);
+    void (*buffer_set_usage)(ggml_buffer *, int usage);
     void (*buffer_free)(ggml_buffer *);
     bool (*buffer_is_host)(ggml_buffer *);
     ggml_backend *(*backend_of_type)(int type, const char *params);
