@@ -44,7 +44,7 @@ static npu_status describe_chip(npu_runtime *runtime, npu_chip *chip) {
     npu_status status = runtime_start(runtime, "htp", false, &device);
     device = &runtime->devices[DEVICE_HTP]; // what was found before a failure helps to explain it
     *chip = (npu_chip){device->soc, device->vtcm_mb, device->architecture, device->has_fastrpc,
-                       skeletons_found(device->architecture)};
+                       skeletons_found(device->architecture) && !device->bypasses_skeleton};
     return status;
 }
 

@@ -1,6 +1,7 @@
 #include "qnn/power.h"
 
 enum { SVS = 0x40, NOMINAL_PLUS = 0x70, HIGHEST = 0xA0 }; // voltage corners
+enum { CONTROL_LATENCY_US = 100 }; // the longest that the host's CPU may take to wake for a result
 enum { ADJUSTS = 0x1, SAVES = 0x4, PERFORMS = 0x10 };
 
 static const struct {
@@ -27,6 +28,10 @@ static npu_status vote(npu_device *device) {
                    .sleep_latency_us = VOTES[device->power].sleep_latency_us, .bus = clock, .core = clock},
     };
     NPU_TRY(qnn_check(htp->vote(device->voter, (const qnn_htp_power *[]){&clocks, NULL}), "vote for power"));
+
+    qnn_htp_power latency = {.option = QNN_HTP_POWER_CONTROL_LATENCY, .control_latency_us = CONTROL_LATENCY_US};
+    if (device->power != POWER_SAVER)
+        NPU_TRY(qnn_check(htp->vote(device->voter, (const qnn_htp_power *[]){&latency, NULL}), "vote for quick calls"));
 
     // Apart, since NPUs before V69 cannot be polled, and they still want the clocks.
     qnn_htp_power polling = {.option = QNN_HTP_POWER_POLLING, .polling_us = VOTES[device->power].polling_us};

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <string.h>
 
-#include "qnn/context.h"
+#include "qnn/shutdown.h"
 
 static npu_runtime instance;
 
@@ -15,7 +15,26 @@ npu_runtime *runtime_enter(void) {
     return &instance;
 }
 
+// A host may exit in the middle of a run, from another thread or a signal's handler. QNN is then left alone.
+static void free_npu(void) {
+    bool is_locked = os_try_lock(&instance.lock);
+    if (OS_MUST_FREE_HTP || (is_locked && !instance.holders)) shutdown_device(&instance.devices[DEVICE_HTP]);
+    if (is_locked) os_unlock(&instance.lock);
+}
+
+// Exit functions run in reverse, and QNN adds its own as it starts and as it first runs a graph. Ours must
+// come after each of those.
+static void free_npu_at_exit(const npu_runtime *runtime) {
+    static bool after_start, after_run;
+    if (!runtime->devices[DEVICE_HTP].started) return;
+    bool has_run = runtime->counters.dispatches > 0;
+    if (!after_start || has_run != after_run) os_before_exit(free_npu);
+    after_start = true;
+    after_run = has_run;
+}
+
 void runtime_leave(npu_runtime *runtime) {
+    free_npu_at_exit(runtime);
     runtime->holders--;
     os_unlock(&runtime->lock);
 }
@@ -78,8 +97,6 @@ static void write_stats(const npu_runtime *runtime) {
 }
 
 OS_AT_EXIT(end) {
-    npu_device *htp = &instance.devices[DEVICE_HTP];
     if (instance.settings.stats[0] && instance.process == os_process_id()) write_stats(&instance);
     trace_close(&instance.trace);
-    if (OS_MUST_FREE_HTP && htp->started) context_close_all(htp), htp->api->backend_free(htp->backend);
 }

@@ -127,6 +127,11 @@ def test_bad_models(clean):
         Model.load(b"OM2!" + om()[4:]).close()  # a container that only ACL knows
 
 
+def test_a_machine_whose_soc_cannot_be_read_is_not_blamed_on_the_model(start, acl_settings):
+    with pytest.raises(NpuError, match=r"aclInit failed with error 507008 .*check the driver"):
+        start(**acl_settings, STANDIN_NO_DRIVER=1)(lambda: Model.load(om()))
+
+
 def test_another_user_of_acl_keeps_its_context(start, acl_settings):
     def run():
         acl, theirs, current = ascend.library(), c.c_void_p(), c.c_void_p()

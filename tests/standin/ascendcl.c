@@ -169,6 +169,7 @@ static int enqueue(task work) {
 int aclInit(const char *configuration) {
     LOCK;
     REQUIRE(!configuration, "no such configuration");
+    if (getenv("STANDIN_NO_DRIVER")) return 507008;
     if (!standin_inits) started_in = getpid();
     return standin_inits++ ? STARTED_AGAIN : 0;
 }

@@ -34,7 +34,7 @@ _MEANINGS = {
     100039: "this is the toolkit's link-time stub, not the runtime",
     **dict.fromkeys((200000, 207001, 245000), "out of device memory"),
     **dict.fromkeys((200002, 107001, 207004), "no such device"),
-    507008: "the model is for another SoC",
+    507008: "the SoC's version cannot be read: check the driver, and a container's devices",
 }
 
 
