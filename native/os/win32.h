@@ -1,4 +1,5 @@
-// What the three files for Windows share.
+// What the files for Windows share. Each uses only those before it: windows.c, windows_files.c,
+// windows_libraries.c and windows_child.c.
 #pragma once
 
 #define WIN32_LEAN_AND_MEAN
