@@ -1,11 +1,16 @@
 """Finds a GGUF model on Hugging Face by the name that llama.cpp's -hf takes."""
 
+import os
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING
 
 from ggml_npu.errors import NpuError
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 _NAME = re.compile(r"(?P<owner>\w[\w.-]*)/\w[\w.-]*(?P<tag>:[\w.-]+)?", re.ASCII)
 _PART = re.compile(r"-(\d{5})-of-(\d{5})\.gguf$")
@@ -26,9 +31,9 @@ def download(name: str) -> Path:
     import huggingface_hub as hub  # slow to import
 
     repository, _, tag = name.partition(":")
-    is_offline = False
+    api, folder, is_offline = _api(), _cache_folder(), False
     try:
-        files = _choose(repository, hub.list_repo_files(repository), tag)
+        files = _choose(repository, api.list_repo_files(repository), tag)
     except NpuError:
         raise
     except Exception as error:  # which ones depends on the HTTP client that it uses
@@ -37,13 +42,29 @@ def download(name: str) -> Path:
             raise _failure(name, error) from None
     paths = []
     for file in files:
-        if not hub.try_to_load_from_cache(repository, file):
+        if not hub.try_to_load_from_cache(repository, file, cache_dir=folder):
             print(f"ggml-npu: downloading {file} from {repository}", file=sys.stderr)
         try:
-            paths.append(hub.hf_hub_download(repository, file, local_files_only=is_offline))
+            paths.append(
+                api.hf_hub_download(repository, file, cache_dir=folder, local_files_only=is_offline)
+            )
         except Exception as error:
             raise _failure(name, error) from None
     return Path(paths[0])
+
+
+def _api() -> "HfApi":
+    """llama.cpp's MODEL_ENDPOINT comes first. Like llama.cpp, we send it no stored token."""
+    from huggingface_hub import HfApi
+
+    if endpoint := os.environ.get("MODEL_ENDPOINT"):
+        return HfApi(endpoint.rstrip("/"), token=os.environ.get("HF_TOKEN") or False)
+    return HfApi()
+
+
+def _cache_folder() -> str | None:
+    """llama.cpp lays out LLAMA_CACHE as Hugging Face's own cache, which is the default of both."""
+    return os.path.expanduser(os.environ.get("LLAMA_CACHE", "")) or None
 
 
 def _choose(repository: str, files: Sequence[str], tag: str) -> list[str]:
@@ -82,7 +103,7 @@ def _cached(repository: str, tag: str) -> list[str]:
     try:
         files = [
             file.file_path.relative_to(revision.snapshot_path).as_posix()
-            for each in hub.scan_cache_dir().repos
+            for each in hub.scan_cache_dir(_cache_folder()).repos
             for revision in each.revisions
             for file in revision.files
             if each.repo_id == repository and "main" in revision.refs

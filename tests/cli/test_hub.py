@@ -20,6 +20,7 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         files, path = self.server.files, self.path.partition("?")[0]
+        self.server.tokens.add(self.headers["Authorization"])
         name = path.removeprefix("/us/tiny/resolve/main/")
         if path == "/api/models/us/tiny/tree/main":
             rows = [{"type": "file", "path": each, "size": 1, "oid": "0"} for each in files]
@@ -53,7 +54,7 @@ def server(tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
         server.files = {f"Q4/{path.name}": path.read_bytes() for path in folder.iterdir()}
         server.files |= {"tiny-Q8_0.gguf": b"other", "README.md": b""}
-        server.downloads = []
+        server.downloads, server.tokens = [], set()
         server.settings = {
             "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
             "HF_HOME": tmp_path / "hf",
@@ -78,6 +79,18 @@ def test_a_split_model_is_downloaded_once_and_runs_offline(cli, server):
     assert json.loads(offline.stdout)["text"] == json.loads(first.stdout)["text"]
     assert json.loads(offline.stdout)["dispatches_per_token"] == 1
     assert ("downloading" in offline.stderr, len(server.downloads)) == (False, 2)
+
+
+def test_llama_cpps_own_cache_and_endpoint_come_first(start, server, tmp_path):
+    endpoint = server.settings["HF_ENDPOINT"]
+    settings = server.settings | {"HF_ENDPOINT": f"{endpoint}/other", "HF_TOKEN": ""}
+    settings |= {"MODEL_ENDPOINT": f"{endpoint}/", "LLAMA_CACHE": tmp_path / "llama"}
+    settings |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": 0, "HF_TOKEN_PATH": tmp_path / "token"}
+    (tmp_path / "token").write_text("made-up-for-another-hub")
+    for offline in (0, 1):
+        path = start(**settings | {"HF_HUB_OFFLINE": offline})(hub.download, "us/tiny:Q8_0")
+        assert path == tmp_path / "llama/models--us--tiny/snapshots" / ("a" * 40) / "tiny-Q8_0.gguf"
+    assert (server.downloads, server.tokens) == (["tiny-Q8_0.gguf"], {None})
 
 
 @pytest.mark.parametrize(
