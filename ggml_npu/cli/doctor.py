@@ -36,6 +36,12 @@ def doctor(program: tuple[str, ...], report: bool, as_json: bool) -> None:
             click.echo(f"{check.state:<8}{check.name:<12}{check.detail}")
             if check.fix:
                 click.echo(f"{'':<8}{'fix':<12}{check.fix}")
+    dispatches = [_dispatch(memory) for memory in ("shared", "client") if report]
+    if not as_json:
+        for run in dispatches:
+            click.echo(_describe_dispatch(run))
+        if report and not checks.hosts():
+            click.echo('To measure products too, install the "llama" or "ggml" extra.')
     if report and checks.hosts():
         for weights, memory in product(("packed", "f16"), ("shared", "client")):
             runs.append(run := _measure(weights, memory))
@@ -47,10 +53,25 @@ def doctor(program: tuple[str, ...], report: bool, as_json: bool) -> None:
             if not as_json:
                 click.echo(_describe_encoding(run))
     if as_json:
-        print_json(checks=[asdict(check) for check in found], runs=runs, encodings=encodings)
+        listed = [asdict(check) for check in found]
+        print_json(checks=listed, dispatches=dispatches, runs=runs, encodings=encodings)
     failures = sum(check.state == "failed" for check in found)
-    if failures := failures + sum("error" in run for run in runs + encodings):
+    if failures := failures + sum("error" in run for run in dispatches + runs + encodings):
         raise NpuError(f"{failures} of the checks failed.")
+
+
+def _dispatch(memory: str) -> dict[str, Any]:
+    try:
+        return {"memory": memory} | checks.empty_dispatch(memory=memory)
+    except NpuError as error:
+        return {"memory": memory, "error": str(error)}
+
+
+def _describe_dispatch(run: dict[str, Any]) -> str:
+    what = f"An empty dispatch, {run['memory']} memory"
+    if "error" in run:
+        return f"{what}: {run['error']}"
+    return f"{what}: {run['execute_us']:,.0f} us (median of {run['runs']})"
 
 
 def _measure(weights: str, memory: str) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from ggml_npu.host.chat import Chat
 from ggml_npu.host.projector import PICTURE, Projector
 from ggml_npu.host.session import Session
 from ggml_npu.host.weights import weight_finder, weights_of
+from ggml_npu.tools import manifest
 
 # Prompts whose ops ggml asks about in different ways. The last needs more than one batch.
 _LENGTHS = (7, 1, 2, 40, 520)
@@ -162,9 +163,11 @@ def why_sized(model: Path, mmproj: Path) -> str | None:
 
 
 def finish(folder: Path) -> int:
-    """Lets others read the files, as with any that the user makes. Returns their size."""
+    """Lists the files, and lets others read them as any that the user makes. Returns their size."""
     os.umask(umask := os.umask(0))
-    paths = [folder / cache.BUNDLE_LABEL, *(entry.path for entry in cache.entries(folder))]
+    manifest.write(folder)
+    paths = [folder / cache.BUNDLE_LABEL, folder / manifest.NAME]
+    paths += [entry.path for entry in cache.entries(folder)]
     for path in paths:
         path.chmod(0o666 & ~umask)
     return sum(path.stat().st_size for path in paths)

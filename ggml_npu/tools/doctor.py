@@ -18,6 +18,7 @@ from ggml_npu import cache, runtime
 from ggml_npu.errors import NpuError
 from ggml_npu.host import program
 from ggml_npu.qnn import chips
+from ggml_npu.tools import manifest, rehearsal
 
 MOST_NMSE = 2e-5  # fp16 arithmetic gives about 1e-7
 _MOST_INTEGER_NMSE = {"int8": 5e-4, "int4": 5e-3}  # for each product, well above their rounding
@@ -61,17 +62,19 @@ def everything(command: Sequence[str]) -> Iterator[Check]:
     yield cache_folder(runtime.cache_folder())
     yield from map(_host, hosts())
     if not hosts():
-        yield Check("graph", "failed", "there is no ggml to run one", 'Install the "llama" extra.')
+        yield _graph()
     if command:
-        yield _program(command, device.name)
+        yield _program(command, device.name, "program", program.environment(command))
+        yield _without_exec(command, device.name)
 
 
 def npu(chip: runtime.Chip) -> Iterator[Check]:
     if not chip.has_fastrpc:
         yield _failed("FastRPC", chip.failure.partition("No NPU was found: ")[2] or "it is missing")
     if not chip.has_skeleton:
-        missing = f"libQnnHtpV{chip.architecture or '*'}Skel.so is missing"
-        yield Check("skeleton", "failed", missing, "Put it beside QNN's libraries.")
+        missing = f"libQnnHtpV{chip.architecture or '*'}Skel.so is missing, or does not load"
+        fix = "Put it beside QNN's libraries, on Windows with its .cat file."
+        yield Check("skeleton", "failed", missing, fix)
     if chip.failure:
         yield _failed("NPU", chip.failure)
     else:
@@ -104,17 +107,16 @@ def device_nodes(folder: Path) -> Iterator[Check]:
 
 
 def cache_folder(folder: Path) -> Check:
-    entries = [each for each in cache.entries(folder) if each.path.suffix in (".graph", ".step")]
-    verdicts = (runtime.library().npu_check_entry(os.fsencode(each.path)) for each in entries)
-    damage = next(filter(None, verdicts), None)
     if cache.is_bundle(folder):
         try:
-            runtime.check(damage)
+            manifest.check(folder)
             return Check("bundle", "ok", f"{folder}: {runtime.open_bundle()}")
         except NpuError as error:
             return Check("bundle", "failed", str(error), "Compile or copy it again.")
-    if damage:
-        return Check("cache", "failed", os.fsdecode(damage), 'Run "ggml-npu cache clear".')
+    try:
+        manifest.check_checksums(folder)
+    except NpuError as error:
+        return Check("cache", "failed", str(error), 'Run "ggml-npu cache clear".')
     try:
         folder.mkdir(0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -123,7 +125,8 @@ def cache_folder(folder: Path) -> Check:
         return Check("cache", "failed", f"{folder}: {error.strerror}", fix)
     if sys.platform != "win32" and folder.stat().st_mode & stat.S_IWOTH:
         return Check("cache", "failed", f"anyone can write to {folder}", "Run chmod o-w on it.")
-    return Check("cache", "ok", f"{folder}: {sum(each.is_graph for each in entries)} graphs")
+    graphs = sum(each.is_graph for each in cache.entries(folder))
+    return Check("cache", "ok", f"{folder}: {graphs} graphs")
 
 
 def hosts() -> list[str]:
@@ -158,6 +161,7 @@ def probe(
     """Runs tools/probe.py, with a cache of its own so that the compiler is tried too."""
     sizes = map(str, (width, depth, tokens))
     variables = {f"GGML_NPU_{name.upper()}": value for name, value in settings.items()}
+    variables |= rehearsal.ONLY_THE_DEVICE
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-P", "-m", "ggml_npu.tools.probe", package, *sizes]
         output = output_of(command, os.environ | variables | {"GGML_NPU_CACHE": scratch})
@@ -175,12 +179,38 @@ def _host(package: str) -> Check:
     return Check(package, "ok", f"ggml {result['ggml']} ran a graph, NMSE {result['nmse']:.1g}")
 
 
-def _program(command: Sequence[str], device: str) -> Check:
+def empty_dispatch(**settings: str) -> dict[str, Any]:
+    """The time of a graph that does next to nothing. It needs no ggml."""
+    return probe("library", 32, 1, 1, **settings)
+
+
+def _graph() -> Check:
+    try:
+        result = empty_dispatch()
+    except NpuError as error:
+        return _failed("graph", error, 'Send us "doctor --report".')
+    return Check("graph", "ok", f"the device ran one, NMSE {result['nmse']:.1g}")
+
+
+def _program(command: Sequence[str], device: str, name: str, variables: dict[str, str]) -> Check:
     fix = "Name a llama.cpp program that is built with shared libraries and ggml 0.10 or later."
     arguments = [os.path.expanduser(command[0]), *command[1:], "--list-devices"]
     try:
-        if device in output_of(arguments, program.environment()):
-            return Check("program", "ok", f"{command[0]} lists {device}")
+        if device not in output_of(arguments, variables):
+            return Check(name, "failed", f"{command[0]} does not list {device}", fix)
+        if not rehearsal.knows(command[0]):
+            return Check(name, "ok", f"{command[0]} lists {device}; name llama-cli to try a model")
+        if rehearsal.uses_device(command, variables):
+            return Check(name, "ok", f"{command[0]} ran a model on {device}")
     except NpuError as error:
-        return Check("program", "failed", str(error), fix)
-    return Check("program", "failed", f"{command[0]} does not list {device}", fix)
+        return Check(name, "failed", str(error), fix)
+    fix = f'Give it -dev {device} and layers to offload, or start it with "ggml-npu exec".'
+    return Check(name, "failed", f"{command[0]} lists {device}, but ran a model without it", fix)
+
+
+def _without_exec(command: Sequence[str], device: str) -> Check:
+    """The program as the user's own environment starts it."""
+    if Path(os.environ.get("GGML_BACKEND_PATH", "")).name == runtime.plugin_path().name:
+        return _program(command, device, "no exec", dict(os.environ))
+    detail = f'GGML_BACKEND_PATH does not name the plugin, so {command[0]} needs "ggml-npu exec"'
+    return Check("no exec", "skipped", detail)

@@ -8,7 +8,7 @@ import json
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
@@ -24,6 +24,7 @@ from ggml_npu.host.bindings import register
 from ggml_npu.host.tensors import Ggml, InitParams, Usage
 from ggml_npu.ir import snapshot
 from ggml_npu.ir.graph import Array
+from ggml_npu.library.builder import Builder
 from ggml_npu.qnn.target import Numerics
 from ggml_npu.quant.keys import find_keys
 from ggml_npu.quant.weights import BLOCK
@@ -68,23 +69,43 @@ def measure(package: str, width: int, depth: int = 1, tokens: int = 1) -> dict[s
     for tensor, data in zip([*weights, x], [*matrices, values[0]], strict=True):
         call("backend_tensor_set", tensor, data.ctypes.data, 0, data.nbytes)
 
-    def run() -> int:
-        before = runtime.stats()["execute_us"]
+    def run() -> None:
         with runtime.collect_errors() as errors:
             call("backend_graph_compute", backend, graph)
         if errors:
             raise NpuError(errors[0])
-        return runtime.stats()["execute_us"] - before
 
-    run()
-    deadline, times = time.monotonic() + _MOST_SECONDS, [run()]
-    while len(times) < _MOST_RUNS and time.monotonic() < deadline:
-        times.append(run())
+    times = _time(run)
     result, expected = np.zeros_like(values[0]), values[-1]
     call("backend_tensor_get", y, result.ctypes.data, 0, result.nbytes)
     return {
         "ggml": ggml.text("version"),
         "nmse": float(((result - expected) ** 2).sum() / (expected**2).sum()),
+        **times,
+    }
+
+
+def measure_empty(width: int) -> dict[str, Any]:
+    """Doubles one short vector through the Python library, so that only the dispatch counts."""
+    x = np.arange(1, width + 1, dtype=np.float32)
+    builder = Builder()
+    value = builder.input([width], np.float32, "x")
+    with builder.build(builder.add(value, value)) as model:
+        (result,) = model.infer({"x": x}).values()
+        times = _time(lambda: model.infer({"x": x}))
+    return {"nmse": float(((result - 2 * x) ** 2).sum() / (4 * x**2).sum()), **times}
+
+
+def _time(run: Callable[[], object]) -> dict[str, Any]:
+    """The median of QNN's own share, after a first run that loads the graph."""
+    run()
+    deadline = time.monotonic() + _MOST_SECONDS
+    times: list[int] = []
+    while not times or (len(times) < _MOST_RUNS and time.monotonic() < deadline):
+        before = runtime.stats()["execute_us"]
+        run()
+        times.append(runtime.stats()["execute_us"] - before)
+    return {
         "execute_us": float(np.median(times)),
         "runs": len(times),
         "mem_handles": runtime.stats()["registrations"],
@@ -122,7 +143,8 @@ def _require_support(ggml: Ggml, backend: int, node: int) -> None:
 
 
 if __name__ == "__main__":
+    host, sizes = sys.argv[1], [int(word) for word in sys.argv[2:]]
     try:
-        print(json.dumps(measure(sys.argv[1], *map(int, sys.argv[2:]))))
+        print(json.dumps(measure_empty(sizes[0]) if host == "library" else measure(host, *sizes)))
     except NpuError as error:
         sys.exit(str(error))
