@@ -14,6 +14,7 @@ from ggml_npu.cli.exec import exec_
 from ggml_npu.cli.explain import explain
 from ggml_npu.cli.infer import infer
 from ggml_npu.cli.inspect import inspect
+from ggml_npu.cli.ollama import ollama
 from ggml_npu.cli.plugin_path import plugin_path
 from ggml_npu.cli.run import run
 from ggml_npu.cli.tune import tune
@@ -24,7 +25,7 @@ from ggml_npu.errors import NpuError
 @click.group(
     commands=[
         *(run, exec_, compile_, calibrate, explain, verify, estimate, tune, inspect, infer),
-        *(devices, doctor, plugin_path, cache),
+        *(devices, doctor, plugin_path, cache, ollama),
     ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )

@@ -23,8 +23,22 @@ def _preload() -> Path | None:
     return None
 
 
-def environment() -> dict[str, str]:
-    """This process's environment, with what makes a program load the plugin and choose it."""
+def environment(command: Sequence[str] = ()) -> dict[str, str]:
+    """This process's environment, with what makes a program load the plugin and choose it.
+
+    llama.cpp would share the layers among all that it takes for GPUs. And once it is told of a
+    device, it fails if that is not there, where it would otherwise use the CPU in silence.
+    """
+    variables = loading_environment()
+    names_devices = {"-dev", "--device", "--rpc"} & {word.partition("=")[0] for word in command}
+    if not (names_devices or variables.keys() & {"LLAMA_ARG_DEVICE", "LLAMA_ARG_RPC"}):
+        variables["LLAMA_ARG_DEVICE"] = runtime.start().name
+        variables.setdefault("MTMD_BACKEND_DEVICE", variables["LLAMA_ARG_DEVICE"])
+    return variables
+
+
+def loading_environment() -> dict[str, str]:
+    """This process's environment, with what makes a program load the plugin."""
     runtime.configure()
     variables, plugin, preload = dict(os.environ), runtime.plugin_path(), _preload()
 
@@ -32,7 +46,6 @@ def environment() -> dict[str, str]:
         variables[name] = os.pathsep.join(filter(None, [str(item), variables.get(name)]))
 
     if not preload:
-        variables.setdefault("LLAMA_ARG_DEVICE", runtime.start().name)
         variables["GGML_BACKEND_PATH"] = str(plugin)
         if sys.platform == "win32" and not str(plugin).isascii():  # ggml reads it as ANSI text
             variables["GGML_BACKEND_PATH"] = plugin.name
@@ -51,12 +64,13 @@ def environment() -> dict[str, str]:
 def become(command: Sequence[str]) -> NoReturn:
     """Runs the program, and ends with its exit status."""
     path = os.path.expanduser(command[0])
+    variables = environment(command) | {"GGML_NPU_SUMMARY": "1"}
     try:
         if sys.platform != "win32" and _preload():
             for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
                 signal.signal(ignored_by_python, signal.SIG_DFL)
-            os.execvpe(path, list(command), environment())
-        status = _supervise([path, *command[1:]])
+            os.execvpe(path, list(command), variables)
+        status = _supervise([path, *command[1:]], variables)
     except OSError as error:
         raise NpuError(
             f"cannot run {command[0]}: {error.strerror}. Give its full path, or put it on PATH."
@@ -64,12 +78,12 @@ def become(command: Sequence[str]) -> NoReturn:
     sys.exit(128 - status if status < 0 else c.c_int32(status).value)
 
 
-def _supervise(command: Sequence[str]) -> int:
+def _supervise(command: Sequence[str], variables: dict[str, str]) -> int:
     """With nothing preloaded, only the plugin's counters can tell that it went unused."""
     with tempfile.TemporaryDirectory() as scratch:
         stats = Path(scratch, "stats.json")
         signal.signal(signal.SIGINT, lambda *_: None)  # the terminal tells the program too
-        process = subprocess.Popen(command, env=environment() | {"GGML_NPU_STATS": str(stats)})
+        process = subprocess.Popen(command, env=variables | {"GGML_NPU_STATS": str(stats)})
         signal.signal(signal.SIGTERM, lambda *_: process.terminate())
         status = process.wait()
         counters = stats.read_bytes() if stats.exists() else b""
@@ -80,8 +94,8 @@ def _supervise(command: Sequence[str]) -> int:
             _note(f"cannot write {wanted}: {error.strerror}. Check GGML_NPU_STATS.")
     if not status and not counters:
         _note(
-            "nothing was offloaded to QNN: the program did not load the plugin. It must link "
-            "ggml as a shared library, and call ggml_backend_load_all."
+            "nothing was offloaded to QNN: the program did not load the plugin. Do not restrict "
+            "its devices. It must link ggml as a shared library, and call ggml_backend_load_all."
         )
     elif not status and not json.loads(counters)["splits"]:
         _note(

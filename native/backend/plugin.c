@@ -4,7 +4,13 @@
 
 #include "compiler/room.h"
 #include "backend/compute.h"
+#include "backend/forward.h"
+#include "backend/summary.h"
 #include "backend/support.h"
+#include "ggml/usage.h"
+
+// From 23 GiB, Ollama's default context is 32,768 tokens, whose KV cache an NPU cannot hold beside the weights.
+#define MOST_REPORTED ((size_t)22 << 30)
 
 // What ggml's one device holds.
 static struct {
@@ -49,6 +55,7 @@ static int backend_compute(ggml_backend *backend, ggml_graph *graph) {
     wire_stats *counters = &runtime->counters;
     if (plugin.tell_split) plugin.tell_split(graph->nodes, graph->n_nodes);
     uint64_t start = os_now_us() - time_elsewhere(counters, backend->context);
+    usage_infer(graph);
     npu_status status = compute_graph(backend->context, graph);
     int64_t own = (int64_t)(os_now_us() - time_elsewhere(counters, backend->context) - start);
     counters->splits++;
@@ -78,6 +85,8 @@ static void device_memory(ggml_device *d, size_t *free, size_t *total) {
     npu_runtime *runtime = runtime_enter();
     room_for_ggml(npu(), free, total);
     runtime_leave(runtime);
+    if (*total > MOST_REPORTED) *total = MOST_REPORTED;
+    if (*free > *total) *free = *total;
 }
 
 static void device_properties(ggml_device *d, ggml_device_properties *properties) {
@@ -108,6 +117,7 @@ static bool device_supports_op(ggml_device *d, const ggml_tensor *node) {
     (void)d;
     npu_runtime *runtime = runtime_enter();
     bool supported = support_allows(&plugin.support, runtime->provider, node);
+    if (!supported) summary_add_refusal(node);
     runtime_leave(runtime);
     return supported;
 }
@@ -161,12 +171,20 @@ static npu_status attach(npu_runtime *runtime, const void *caller) {
     return NPU_OK;
 }
 
-NPU_API ggml_registry *ggml_backend_init(void);
-
-ggml_registry *ggml_backend_init(void) {
+ggml_registry *npu_attach(const void *caller) {
     npu_runtime *runtime = runtime_enter();
-    npu_status status = attach(runtime, __builtin_return_address(0));
+    npu_status status = attach(runtime, caller);
     runtime_leave(runtime);
     if (status) runtime_report(runtime, status);
     return status ? NULL : &registry;
+}
+
+NPU_API ggml_registry *ggml_backend_init(void);
+
+ggml_registry *ggml_backend_init(void) {
+    npu_attach_function installed;
+    npu_status status = forward_find(&installed);
+    if (!status) return (installed ? installed : npu_attach)(__builtin_return_address(0));
+    runtime_report(runtime_peek(), status);
+    return NULL;
 }

@@ -24,7 +24,7 @@ typedef struct {
     npu_buffers *all;
     char *base; // as ggml knows it
     size_t size;
-    bool is_adopted;
+    bool is_adopted, was_cleared;
     npu_memory memory;        // where the bytes are: see place_of
     NPU_LIST(record) records; // by offset
     kv_layouts layouts;
@@ -71,6 +71,18 @@ static char *place_of(const ggml_buffer *buffer, const void *address) {
 const npu_memory *buffer_memory(const ggml_tensor *root) {
     place_of(root->buffer, root->data);
     return &state_of(root->buffer)->memory;
+}
+
+bool buffer_was_cleared(const ggml_tensor *root) { return state_of(root->buffer)->was_cleared; }
+
+void buffer_holds_weights(const ggml_tensor *root) {
+    buffer_state *state = state_of(root->buffer);
+    host.buffer_set_usage(root->buffer, GGML_USAGE_WEIGHTS);
+    state->all->generation++;
+    // Weights leave shared memory, unless a graph has met them there.
+    if (!state->memory.data || state->memory.data == state->base || state->records.count || state->layouts.count) return;
+    memcpy(state->base, state->memory.data, state->size);
+    memory_free(state->all->provider->cache.device, &state->memory);
 }
 
 static size_t position_of(const buffer_state *state, size_t offset) {
@@ -250,6 +262,7 @@ static void clear(ggml_buffer *buffer, uint8_t value) {
     npu_runtime *runtime = runtime_enter();
     char *place = place_of(buffer, state->base);
     invalidate(state, state->base, state->size);
+    state->was_cleared = true;
     state->layouts.count = 0; // equal bytes are the same in every layout
     runtime_leave(runtime);
     // Most of a long context's cache is never used, and this way takes no memory.

@@ -25,6 +25,9 @@ void buffers_release(npu_buffers *buffers);
 // What identifies the tensor's buffer, or NULL if the tensor is not in one of ours.
 const void *buffer_of(const ggml_tensor *tensor);
 int buffer_usage(const ggml_tensor *root);
+// For a tensor in one of ours: whether its buffer was ever cleared, and marking one that was filled with no usage.
+bool buffer_was_cleared(const ggml_tensor *root);
+void buffer_holds_weights(const ggml_tensor *root);
 
 // The allocation in which the bytes of a tensor in one of our buffers lie.
 const npu_memory *buffer_memory(const ggml_tensor *root);

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.ollama import Ollama
 from support.places import ROOT, environment
 
 pytestmark = pytest.mark.xdist_group("install")
@@ -68,6 +69,14 @@ def test_installed_package_runs_a_model(repository, tiny, tmp_path, source):
     run(command, "exec", "--", sys.executable, "-c", script, env=env, cwd=tmp_path)
     assert json.loads((tmp_path / "stats").read_text())["dispatches"] == 1
 
+    ollama = Ollama(tmp_path / "ollama")
+    run(command, "ollama", "install", "--folder", ollama.libraries, env=env, cwd=tmp_path)
+    assert str(prefix) in (ollama.libraries / "npu" / "installed.txt").read_text()
+    assert len(ollama.generate(tiny(layers=1)[0], stats=tmp_path / "stats")) == 4
+    stats = json.loads((tmp_path / "stats").read_text())
+    assert (stats["dispatches"] >= 4, stats["cpu_splits"]) == (True, 0)
+
+    assert "failed" not in run(command, "doctor", env=env, cwd=tmp_path)  # it has no ggml
     missing = subprocess.run([command, "run", tiny()[0], "-p", "a"], capture_output=True, text=True)
     assert missing.returncode == 1
     assert '"llama" extra' in missing.stderr
