@@ -8,7 +8,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip --quiet --disable-pip-version-check
 LLAMA := llama-cpp-python==0.3.38
 GGML := ggml-python==0.0.45
-SOURCES := $(wildcard native/*.* native/*/* ggml_npu/*.py ggml_npu/*/*.py ggml_npu/*/*/*.py)
+SOURCES := $(wildcard native/*.* native/*/*) $(shell find ggml_npu -name '*.py')
 
 # Builds a host's wheel unless it is there already, and installs it.
 define install_host
@@ -30,7 +30,7 @@ demo: .venv/plugin .venv/llama
 quick: setup
 	$(BIN)/pytest -n 2 -m quick $(TESTS)
 
-test: setup
+test: setup .venv/upstream
 	$(BIN)/pytest -n 2 $(TESTS)
 
 bench: setup
@@ -38,12 +38,15 @@ bench: setup
 
 # Upstream's own tests: see docs/ops.md. SUITE=steps draws models instead: see docs/accuracy.md.
 # SUITE=families chats with every architecture: see docs/models.md.
+# SUITE=hosts runs a model in a llama.cpp of each layout, and in the newest: see docs/devices.md.
 conformance: .venv/plugin .venv/llama .venv/ggml $(if $(filter steps families,$(SUITE)),.venv/qnn-newest)
 ifeq ($(SUITE),steps)
 	DRAWN_CASES=$(or $(CASES),500) DRAWN_SEED=$(or $(SEED),0) \
 		$(BIN)/pytest -v tests/models/test_drawn_steps.py $(ARGS)
 else ifeq ($(SUITE),families)
 	FAMILIES=all $(BIN)/pytest -v tests/models/test_families.py $(ARGS)
+else ifeq ($(SUITE),hosts)
+	$(BIN)/python -m benchmarks.conformance hosts --device $(or $(DEVICE),cpu)
 else
 	$(BIN)/python -m benchmarks.conformance $(or $(SUITE),ops) --device $(or $(DEVICE),cpu) \
 		--write docs/ops.md $(ARGS)
@@ -104,9 +107,7 @@ clean:
 	$(PIP) install ziglang==0.16.0 "scikit-build-core>=1.2"
 	touch $@
 
-# --mmproj needs libmtmd, which a wheel from an earlier checkout lacks.
 .venv/llama: .venv/tools
-	@for wheel in "$(WORK)"/wheels/llama_cpp_python-*.whl; do grep -qs libmtmd "$$wheel" || rm -f "$$wheel"; done
 	$(call install_host,$(LLAMA))
 	touch $@
 
@@ -117,4 +118,9 @@ clean:
 # The environment has QNN 2.3.0, for its CPU backend. The tests use the newest release as well.
 .venv/qnn-newest: .venv/tools
 	$(PIP) install --upgrade --no-deps --target $@ onnxruntime-qnn
+	touch $@
+
+# Upstream's programs that the tests run. They are built here so that no test's time limit covers that.
+.venv/upstream: .venv/llama .venv/ggml | .venv/plugin
+	$(BIN)/python -m benchmarks.conformance build
 	touch $@

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import tempfile
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
@@ -9,10 +10,12 @@ from typing import Any
 
 import click
 
-from benchmarks.conformance import archs, ops, report
+from benchmarks.conformance import archs, matrix, ops, report
 from benchmarks.conformance.ops import Outcome
 from benchmarks.conformance.programs import HOSTS, WORK
+from benchmarks.conformance.releases import SHORT_BUFFER_TABLE
 from benchmarks.conformance.running import shuffled
+from ggml_npu.tools import rehearsal
 
 _RESULTS = WORK / "conformance"
 
@@ -119,6 +122,32 @@ def archs_command(
         report.publish_architectures(page.expanduser(), sweep)
     if failed:
         raise click.ClickException(f"these failed: {', '.join(failed)}")
+
+
+@main.command("hosts")
+@click.option("--device", type=click.Choice(["cpu", "htp"]), default="cpu")
+def hosts_command(device: str) -> None:
+    """A tiny model in a llama.cpp of each layout, and in the newest."""
+    failed = []
+    with tempfile.TemporaryDirectory() as scratch:
+        rehearsal.write_model(model := Path(scratch, "tiny.gguf"))
+        for name, host in matrix.ALL.items():
+            outcome = matrix.compare(host(), model, device)
+            click.echo(f"{name}: NMSE {outcome.nmse:.1g}, {outcome.dispatches} dispatches")
+            if not outcome.is_good:
+                failed.append(name)
+    if failed:
+        raise click.ClickException(f"these failed: {', '.join(failed)}")
+
+
+@main.command("build")
+def build_command() -> None:
+    """Builds all of upstream's code that the tests run. Each would otherwise wait for its own."""
+    SHORT_BUFFER_TABLE.build()
+    HOSTS[2].program(ops.PROGRAM)
+    tests = ("test-backend-sched", "test-backend-tensor", "test-thread-safety")
+    for name in (ops.PROGRAM, archs.PROGRAM, *tests, "ggml-rpc-server"):
+        HOSTS[3].program(name)
 
 
 @main.command("report")

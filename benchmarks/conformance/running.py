@@ -52,7 +52,7 @@ class Run:
             self.counters = json.loads(stats.read_text()) if stats.exists() else {}
 
     def _environment(self, cache: Path, stats: Path) -> dict[str, str]:
-        variables = self.host.environment(program.environment()) | {
+        variables = self.host.environment(program.loading_environment()) | {
             "GGML_NPU_DEVICE": self.device,
             "GGML_NPU_CACHE": str(cache),
             "GGML_NPU_CACHE_MB": "256",

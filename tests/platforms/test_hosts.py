@@ -1,16 +1,20 @@
-"""One library serves four builds of ggml, and refuses others."""
+"""One library serves each layout of ggml, and refuses others."""
 
 import ctypes as c
+import graphlib
 import json
 import os
+import re
 import subprocess
 import sys
 
 import pytest
+from support.llama import TOLERANCE
 from support.places import ROOT, environment, llama_cpp, package_folder
 from support.standin import compile_c
 
 import ggml_npu
+from benchmarks.conformance import matrix
 
 HOSTS = {
     "conda-forge": (lambda: llama_cpp("lib/libggml.so"), "0.12.0", 2),
@@ -77,29 +81,54 @@ def test_registers_and_computes(start, name, target):
     assert host.stdout == ""
 
 
+@pytest.mark.parametrize("name", matrix.LAYOUTS)
+@pytest.mark.xdist_group("upstream")
+def test_a_model_gives_the_cpus_logits_in_each_layout(name, tiny, tmp_path):
+    if name == "API 2":
+        llama_cpp("lib")  # or the test is skipped
+    outcome = matrix.compare(matrix.LAYOUTS[name](), tiny(layers=1)[0], "cpu")
+    assert (outcome.dispatches, outcome.cpu_splits) == (4, 0)
+    assert 0 < outcome.nmse <= TOLERANCE["cpu"]
+
+
+def moved(accessor, slot):
+    return {"MOVED": f"ggml_backend_{accessor}", "SLOT": slot}
+
+
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
         ({}, None),
-        ({"API": 3}, None),
-        ({"API": 3, "SLOTS": 14}, None),
-        ({"API": 3, "SLOTS": 9}, "buffer layout"),
-        ({"API": 3, "SLOTS": 20}, "buffer layout"),
+        ({"API": 3}, None),  # its tables are measured, whatever this says
+        (moved("dev_supports_op", 9), None),  # where it really is
+        (moved("dev_supports_op", 10), "a device layout"),
+        (moved("reg_get_proc_address", 5), "a registry layout"),
+        (moved("graph_compute_async", 9), "a backend layout"),
+        (moved("buft_get_max_size", 5), "a buffer type layout"),
+        (moved("buffer_clear", 7), "a buffer layout"),
+        ({"BUFFER_SLOTS": 9}, "a buffer layout"),
+        ({"BUFFER_SLOTS": 20}, "a buffer layout"),
+        ({"PROPERTIES": 64}, "a device properties layout"),
+        ({"TRAITS": 64}, "a type traits layout"),
+        ({"SWAPPED": "graph", "SLOT": 5}, "a graph layout"),
+        ({"SWAPPED": "tensor", "SLOT": 18}, "a tensor layout"),
+        ({"OVERHEAD": 432}, "a tensor layout"),
         ({"VERSION": '"0.9.11"'}, "has ggml 0.9.11"),
         ({"VERSION": '"unknown"'}, "has ggml unknown"),
         ({"API": 1}, "backend API 1"),
         ({"API": 4}, "backend API 4"),
-        ({"OVERHEAD": 432}, "tensor layout"),
         ({"BACKENDS": 0}, "ggml_backend_load_all"),
-        ({"ggml_version": "older_than_that"}, "does not export ggml_version"),
+        (None, "does not export ggml_version"),
     ],
+    ids=str,
 )
 def test_other_hosts_get_a_clear_refusal(tmp_path, changes, words):
-    defines = {"VERSION": '"0.12.0"', "API": 2, "OVERHEAD": 368, "BACKENDS": 1, "SLOTS": 11}
-    flags = [f"-D{name}={value}" for name, value in (defines | changes).items()]
-    program = compile_c(
-        ROOT / "tests/standin/host.c", tmp_path / "host", *flags, "-rdynamic", "-ldl"
-    )
+    flags = [f"-D{name}={value}" for name, value in (changes or {}).items()]
+    if changes is not None:
+        ggml = HOSTS["libggml-python"][0]().parent
+        flags += ["-Wl,--no-as-needed", f"-L{ggml}", f"-Wl,-rpath,{ggml}", "-lggml", "-lggml-base"]
+    source = ROOT / "tests/standin/host.c"
+    program = compile_c(source, tmp_path / "host", *flags, "-rdynamic", "-ldl")
     result = subprocess.run(
         [program, ggml_npu.plugin_path()],
         env=environment(device="cpu"),
@@ -147,7 +176,7 @@ def test_exec_needs_no_preloading_for_llama_cpp(tiny, tmp_path, layers):
     """As on Windows and Android, where only llama.cpp's own variables load the plugin."""
     script = "from ggml_npu import cli, host; host.program._preload = lambda: None; cli.main()"
     program = [llama_cpp("bin/llama-completion"), "-m", tiny(layers=1)[0], "-p", "a", "-n", "2"]
-    program += ["-c", "256", "-t", "1", *(["-ngl", "99"] if layers else ["-dev", "none"])]
+    program += ["-c", "256", "-t", "1", "-ngl", str(layers), "--no-op-offload"]
     result = subprocess.run(
         [sys.executable, "-c", script, "exec", "--", *program],
         env=environment(cache=tmp_path, stats=tmp_path / "stats"),
@@ -158,3 +187,69 @@ def test_exec_needs_no_preloading_for_llama_cpp(tiny, tmp_path, layers):
     assert result.returncode == 0, result.stderr
     assert bool(json.loads((tmp_path / "stats").read_text())["dispatches"]) == bool(layers)
     assert ("nothing was offloaded" in result.stderr) == (not layers)
+    assert ("QNN-CPU computed " in result.stderr) == bool(layers)
+
+
+def test_exec_keeps_the_layers_from_other_gpus_and_sums_up(cli, tiny, tmp_path):
+    flags = ["-shared", "-fPIC", f"-I{ROOT / 'native'}", "-w"]
+    gpu = compile_c(ROOT / "tests/standin/gpu.c", tmp_path / "gpu.so", *flags)
+    program = [llama_cpp("bin/llama-completion"), "-m", tiny(layers=1)[0], "-p", "a", "-n", "2"]
+    program += ["-c", "256", "-t", "1", "--ignore-eos"]
+    ours = cli("exec", "--", *program, GGML_BACKEND_PATH=gpu, stats=tmp_path / "stats")
+    count = json.loads((tmp_path / "stats").read_text())["splits"]
+    assert (ours.returncode, count >= 2) == (0, True)
+    last = ours.stderr.splitlines()[-1]
+    assert last == f"ggml-npu: QNN-CPU computed every graph that it was given ({count})."
+    both = cli("exec", "--", *program, "-dev", "QNN-CPU,OtherGPU", GGML_BACKEND_PATH=gpu)
+    assert (both.returncode, "the other GPU was given a share" in both.stderr) == (9, True)
+
+
+@pytest.mark.parametrize(
+    ("settings", "ending"),
+    [
+        ({"cpu_ops": "ROPE,SWIGLU"}, r"It left some ops to the CPU: ROPE, SWIGLU"),
+        ({"python": "false"}, r"computed 0 of (\d+) graphs, and ggml's CPU stood in for \1"),
+    ],
+)
+def test_execs_last_line_says_what_the_cpu_did(cli, tiny, settings, ending):
+    program = [llama_cpp("bin/llama-completion"), "-m", tiny(layers=1)[0], "-p", "a", "-n", "2"]
+    result = cli("exec", "--", *program, "-c", "256", "-t", "1", **settings)
+    assert re.fullmatch(rf"ggml-npu: QNN-CPU .*{ending}\.", result.stderr.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "settings", "device"),
+    [
+        ([], {}, "QNN-CPU"),
+        ([], {"LLAMA_ARG_DEVICE": "mine"}, "mine"),
+        (["--rpc", "127.0.0.1:1"], {}, ""),
+        (["-dev", "none"], {}, ""),
+    ],
+)
+def test_exec_leaves_the_users_own_choice_of_devices(cli, arguments, settings, device):
+    result = cli("exec", "sh", "-c", "printf %s $LLAMA_ARG_DEVICE''", "sh", *arguments, **settings)
+    assert result.stdout == device
+
+
+def test_no_documented_command_loads_the_plugin_without_naming_its_device():
+    """llama.cpp then fails if the device is not there, and never uses the CPU in silence."""
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    pieces = [each for page in pages for each in re.split(r"\n\s*\n", page.read_text())]
+    starts = [each for each in pieces if "GGML_BACKEND_PATH=" in each]
+    assert starts
+    assert [each for each in starts if not re.search("-dev |LLAMA_ARG_DEVICE=", each)] == []
+
+
+def test_the_files_for_windows_use_each_other_in_no_circle():
+    texts = {path.name: path.read_text() for path in ROOT.glob("native/os/windows*.c")}
+    homes = {
+        function: name
+        for name, text in texts.items()
+        for function in re.findall(r"^\w[^(\n]*\b((?:os|windows)_\w+)\(", text, re.MULTILINE)
+    }
+    uses = {
+        name: {homes[word] for word in re.findall(r"\w+", text) if word in homes} - {name}
+        for name, text in texts.items()
+    }
+    assert "windows.c" in uses["windows_files.c"]
+    graphlib.TopologicalSorter(uses).prepare()

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+import winreg
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,21 @@ with g.build(g.op("Relu", [g.input([2], "f4", "x")])) as model:
     assert finish(start(sys.executable, "-P", "-c", script))[0] == "[0.0, 2.0]\n"
 
 
+@pytest.mark.parametrize("service", ["qcnspmcdm", "qcadsprpc", "another"])
+def test_fastrpc_is_found_beside_either_driver(start, service):
+    if not (folder := os.environ.get("STANDIN_DRIVER")):
+        pytest.skip("it changes the registry, so it runs only under `make test-wine`")
+    path = rf"SYSTEM\CurrentControlSet\Services\{service}"
+    with winreg.CreateKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
+        winreg.SetValueEx(key, "ImagePath", 0, winreg.REG_SZ, f"{folder}/driver.sys")
+    script = "from ggml_npu import runtime; print(runtime.chip().has_fastrpc)"
+    try:
+        found = finish(start(sys.executable, "-P", "-c", script))[0]
+    finally:
+        winreg.DeleteKey(winreg.HKEY_LOCAL_MACHINE, path)
+    assert found == f"{service != 'another'}\n"
+
+
 # Commands
 
 
@@ -102,7 +118,7 @@ def test_devices_doctor_and_cache(start):
 def test_exec_offloads_or_says_that_it_did_not(start, tmp_path):
     stats = tmp_path / "stats.json"
     report = counters(start(COMMAND, "exec", "--", *HOST, "variable", stats=stats))
-    assert "nothing was offloaded" not in report["stderr"]
+    assert report["stderr"].endswith("QNN-CPU computed every graph that it was given (1).\n")
     assert json.loads(stats.read_text())["dispatches"] == 1
     assert "nothing was offloaded" in finish(start(COMMAND, "exec", "--", *HOST, "idle"))[1]
     assert "did not load" in finish(start(COMMAND, "exec", "--", sys.executable, "-c", ""))[1]
@@ -221,16 +237,19 @@ def has_ended(handle):
         ("os._exit(-0x3FFFFFFB)", "0xC0000005"),
     ],
 )
-def test_a_compiler_that_dies_fails_the_compute(start, tmp_path, action, words):
-    assert words in finish(start(*HOST, **compiler_that(action, tmp_path)), 3)[1]
+def test_a_compiler_that_dies_fails_the_compute_if_asked(start, tmp_path, action, words):
+    assert words in finish(start(*HOST, check="fail", **compiler_that(action, tmp_path)), 3)[1]
 
 
-def test_a_missing_python_is_named(start):
-    assert "cannot start the compiler with nowhere" in finish(start(*HOST, python="nowhere"), 3)[1]
+def test_with_no_python_ggmls_cpu_stands_in_and_the_cause_is_named(start):
+    stdout, stderr = finish(start(*HOST, python="nowhere"))
+    report = json.loads(stdout)
+    assert (report["nmse"], report["dispatches"], report["cpu_splits"]) == (0, 0, 1)
+    assert "cannot start the compiler with nowhere" in stderr
 
 
 def test_a_hung_compiler_is_given_up(start, tmp_path):
-    host = start(*HOST, timeout=1, **compiler_that("time.sleep(9999)", tmp_path))
+    host = start(*HOST, check="fail", timeout=1, **compiler_that("time.sleep(9999)", tmp_path))
     assert "GGML_NPU_TIMEOUT" in finish(host, 3)[1]
 
 
