@@ -18,6 +18,8 @@ import onnx
 from numpy.typing import ArrayLike
 from onnx import TensorProto, helper, numpy_helper
 
+from ggml_npu.quant.weights import by_channel
+
 _SOC_IDS = {"SA8797": "72", "SA8650": "52"}
 _ERRORS = 3
 
@@ -27,6 +29,7 @@ class Form:
     is_integer: bool = False
     # A chain of ops for each query head, or else each KV head. Batching them is slower.
     by_query_head: bool = False
+    selects: bool = False  # it masks as ggml-npu does, and not by a sum as exporters do
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class _Coding:
 _WIDE = _Coding(2**-11, 2**15, np.uint16)
 _UNIT = _Coding(2**-16, 0, np.uint16)
 _CACHE = _Coding(2**-4, 128, np.uint8)
+_MASK = _Coding(2**-10, 2**16 - 1, np.uint16)
+_BELOW_ALL = _Coding(20 / (2**16 - 1), 2**16 - 1, np.uint16)
 _CODINGS = {"Softmax": _UNIT, "Sigmoid": _UNIT}
 _MOVES = ("Concat", "Reshape", "Slice", "Transpose")
 
@@ -63,7 +68,10 @@ class _Graph:
         x = self._input("x", (1, tokens, self._about["embedding_length"]))
         angles = [self._input(name, (1, 1, tokens, self._size)) for name in ("cos", "sin")]
         together = 1 if self._form.by_query_head else self._heads // self._kv_heads
-        mask = self._input("mask", (1, 1, together * tokens, self._context))
+        mask = self._input("mask", (1, 1, together * tokens, self._context), _MASK)
+        if self._form.selects:
+            zero = self._coded_constant(_MASK.zero, _MASK)
+            mask = self._node("Equal", self._decoded(mask), self._decoded(zero))
         for layer in range(layers):
             name = f"blk.{layer}."
             x = self._op(
@@ -115,7 +123,13 @@ class _Graph:
         return self._op("Concat", keys, k, axis=3), self._op("Concat", values, v, axis=2)
 
     def _attend(self, q: str, keys: str, values: str, mask: str) -> str:
-        scores = self._op("Add", self._op("MatMul", q, keys), mask)
+        scores = self._op("MatMul", q, keys)
+        if self._form.selects:
+            lowest = self._op("ReduceMin", scores, self._constant([3], np.int64))
+            below_all = self._op("Add", lowest, self._coded_constant(0, _BELOW_ALL))
+            scores = self._op("Where", mask, scores, below_all)
+        else:
+            scores = self._op("Add", scores, mask)
         return self._op("MatMul", self._op("Softmax", scores, axis=-1), values)
 
     def _rope(self, x: str, cos: str, sin: str) -> str:
@@ -128,8 +142,7 @@ class _Graph:
     def _norm(self, x: str, name: str) -> str:
         gain = self._weights[name].data
         if self._form.is_integer:
-            stored = self._constant(np.rint(gain * 2**14), np.uint16)
-            self._codings[stored] = _Coding(2**-14, 0, np.uint16)
+            stored = self._coded_constant(np.rint(gain * 2**14), _Coding(2**-14, 0, np.uint16))
         else:
             stored = self._constant(gain, np.float16)
         epsilon = self._about["attention.layer_norm_rms_epsilon"]
@@ -137,6 +150,8 @@ class _Graph:
 
     def _linear(self, x: str, name: str) -> str:
         rows = len(self._weights[name].data)
+        if self._weights[name].tensor_type != gguf.GGMLQuantizationType.Q4_0:
+            return self._in_eight_bits(x, self._weights[name])
         blocks = np.array(self._weights[name].data).reshape(rows, -1, 18)
         codes = np.concatenate([blocks[..., 2:] & 15, blocks[..., 2:] >> 4], -1)
         packed = self._constant(codes[..., ::2] | codes[..., 1::2] << 4, np.uint8)
@@ -147,6 +162,13 @@ class _Graph:
             scales = self._constant(steps, np.float16)
         sizes = {"K": 32 * blocks.shape[1], "N": rows, "bits": 4, "block_size": 32}
         return self._op("MatMulNBits", x, packed, scales, domain="com.microsoft", **sizes)
+
+    def _in_eight_bits(self, x: str, matrix: gguf.ReaderTensor) -> str:
+        """With a scale for each row, as exporters give the output matrix."""
+        values, scales = by_channel(gguf.dequantize(matrix.data, matrix.tensor_type))
+        zeros = self._constant(np.zeros(len(scales)), np.int8)
+        parts = self._constant(values.T, np.int8), self._constant(scales, np.float32), zeros
+        return self._op("MatMul", x, self._node("DequantizeLinear", *parts, axis=1))
 
     def _slice(self, x: str, axis: int, start: int, stop: int) -> str:
         return self._op("Slice", x, *(self._constant([n], np.int64) for n in (start, stop, axis)))
@@ -168,6 +190,11 @@ class _Graph:
     def _constant(self, data: ArrayLike, dtype: type) -> str:
         name = f"c{len(self._constants)}"
         self._constants.append(numpy_helper.from_array(np.array(data, dtype), name))
+        return name
+
+    def _coded_constant(self, data: ArrayLike, coding: _Coding) -> str:
+        name = self._constant(np.atleast_1d(data), coding.dtype)
+        self._codings[name] = coding
         return name
 
     def _op(self, type: str, *inputs: str, **attributes: Any) -> str:

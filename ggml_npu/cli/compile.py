@@ -32,7 +32,7 @@ _PATH = click.Path(path_type=Path)
 @json_flag
 @settings(
     *("device", "soc", "vtcm-mb", "weights", "cpu-ops", "max-nodes", "context-mb"),
-    *("qnn-dir", "timeout", "jobs", "dump"),
+    *("qnn-dir", "timeout", "jobs", "job-mb", "scales", "dump"),
 )
 def compile_(
     model: Path,

@@ -26,6 +26,7 @@ from ggml_npu.quant.calibration import Calibration
 from ggml_npu.quant.converter import RULES
 from ggml_npu.quant.expert_forms import Stack
 from ggml_npu.quant.forms import ChosenForms
+from ggml_npu.quant.logits import Logits
 from ggml_npu.shapes import signature
 from ggml_npu.shapes.axes import NoSignature
 from ggml_npu.wire.plan import Bucket
@@ -113,7 +114,9 @@ def why_static(snapshot: Sequence[Tensor], found: Signature | None, target: Targ
 def forms_for(tensors: Sequence[Tensor], target: Target, numerics: Numerics) -> ChosenForms:
     ranges = numerics.ranges
     calibration = Calibration.of_split(ranges, nodes_of(tensors)) if ranges else None
-    return ChosenForms(target, numerics, calibration)
+    has_four_bits = numerics.bits == 4
+    logits = Logits.find(nodes_of(tensors), calibration) if calibration and has_four_bits else None
+    return ChosenForms(target, numerics, calibration, logits)
 
 
 def lower_split(
@@ -151,6 +154,8 @@ def finish(
     It turns to integers before it is cut, so that quantised values cross the cuts.
     """
     graph = g.close()
+    if forms.logits:
+        graph = forms.logits.give_out(g)
     if g.target.compute_type != np.float16:
         return graph, {}
     watch_inputs(g)

@@ -6,13 +6,14 @@ products serve every window, and its attention every layer.
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
 from ggml_npu.compiler.dump import Dump
 from ggml_npu.compiler.lowering import Refused, finish, forms_for, lower_split, nodes_of, why_static
+from ggml_npu.compiler.numerics import needs_trial
 from ggml_npu.compiler.passes import run_passes
 from ggml_npu.compiler.widths import widths
 from ggml_npu.frontend import constants
@@ -27,12 +28,13 @@ from ggml_npu.partition.shards import Budget, Sharding, layer_places, shard
 from ggml_npu.passes.watch import peaks_port, with_peaks
 from ggml_npu.qnn.backend import can_share_weights
 from ggml_npu.qnn.target import Numerics
+from ggml_npu.quant import signs
 from ggml_npu.quant.forms import ChosenForms
 from ggml_npu.shapes.buckets import CHUNKS, buckets, snapshot_for
 from ggml_npu.wire.plan import Bucket, Call, Plan, Port, PortKind, Program, Shard
 from ggml_npu.wire.recipe import Recipe, write_recipe
 from ggml_npu.wire.request import Scope
-from ggml_npu.wire.schema import RoleKind
+from ggml_npu.wire.schema import TRIAL_LANES, RoleKind
 
 _SHORT_WINDOW = 1024
 _FEWEST_NODES_OF_A_MODEL = 12
@@ -100,6 +102,8 @@ class _Planner:
             graphs += any(b.lanes for b in wanted)
             self._sharding = shard(self._budget, nodes, graph, g.places, self._head(), graphs)
         programs = [self._program(b, (lowered if b == first else self._lower(b))) for b in wanted]
+        if scope.is_whole and needs_trial(self._snapshot, self._target, self._numerics):
+            programs.append(self._trial(first))
 
         title = f"{len(nodes)} op{'s' * (len(nodes) != 1)} for {self._target.name}"
         if scope.signature and scope.signature.groups:
@@ -193,7 +197,19 @@ class _Planner:
         ]
         return Program(bucket, inputs, outputs, calls)
 
-    def _home(self, piece: pieces.Piece, bucket: Bucket, dump: Dump) -> _Home:
+    def _trial(self, beside: Bucket) -> Program:
+        """For the device that runs a bundle. Its graph lies in that bucket's first shard."""
+        graph = signs.trial(self._target, self._numerics)
+        home = self._home(pieces.Piece(graph, 0), beside, lambda *_: None)
+        home.context.buckets.append(beside)
+        inputs = [Port(x, PortKind.BLANK, None, (1, 1, 1, x.size)) for x in graph.inputs]
+        outputs = [peaks_port(x, signs.LIMITS) for x in graph.outputs]
+        call = Call(home.context.index, home.graph, range(len(inputs) + len(outputs)))
+        return Program(Bucket(1, 1, lanes=TRIAL_LANES), inputs, outputs, [call])
+
+    def _home(
+        self, piece: pieces.Piece, bucket: Bucket, dump: Callable[[str, Graph], None]
+    ) -> _Home:
         """Finds the piece among those that were met before, or adds it to its shard."""
         digest = _digest(graph_text(piece.graph, self._data_text).encode())
         if digest not in self._homes:

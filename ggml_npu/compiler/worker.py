@@ -18,6 +18,7 @@ import numpy as np
 from ggml_npu import cache
 from ggml_npu.compiler import extensions, lowering
 from ggml_npu.compiler.job import compile_shard
+from ggml_npu.compiler.numerics import with_scales
 from ggml_npu.compiler.plan import plan
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.ir.graph import Array
@@ -33,6 +34,8 @@ from ggml_npu.wire.schema import Frame
 _OPTIONS = {
     **dict.fromkeys(("plugin", "device", "library", "weights", "ranges", "cpu-ops", "cache"), str),
     **dict.fromkeys(("soc", "vtcm-mb", "context-mb", "cache-mb", "yields"), int),
+    "scales": str,
+    "job-mb": int,
 }
 
 
@@ -99,8 +102,9 @@ class Worker:
         if kind == Frame.FIND_SIGNATURE:
             signature = lowering.find_signature(snapshot, self._target)
             return [] if isinstance(signature, str) else signature.write()
-        budget = Budget(self._target, options.context_mb << 20)
-        return plan(snapshot, read_scope(request), budget, self._calibrated).write()
+        budget = Budget(self._target, options.context_mb << 20, options.job_mb)
+        numerics = with_scales(self._calibrated, snapshot, self._backend, options.scales)
+        return plan(snapshot, read_scope(request), budget, numerics).write()
 
     def _make_room(self, size: int) -> None:
         room = (self._options.cache_mb << 20) - size

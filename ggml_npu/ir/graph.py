@@ -69,7 +69,7 @@ class Channels:
     """
 
     load_scales: Load  # float32 [channels]
-    load_multiples: Load | None = None  # uint8 [channels, blocks], from 1 to 16
+    load_multiples: Load | None = None  # int8 [channels, blocks], from -15 to 16 but not 0
     block: int = 0
 
 

@@ -26,6 +26,7 @@ _OWN_BYTES_AN_OP = 200  # what an op adds to a context in each graph
 class Budget:
     target: Target
     context_bytes: int
+    job_mb: int = 0  # if the user names what a job may take, shards are as few as that allows
 
     @property
     def largest_weight(self) -> int:
@@ -41,7 +42,7 @@ class Budget:
 
     def holds(self, weights: Sequence[Value], ops: int, graphs: int) -> bool:
         memory, size = self.needs(weights, ops, graphs)
-        return BASE_MEMORY + memory <= JOB_MB << 20 and size <= self.context_bytes
+        return BASE_MEMORY + memory <= (self.job_mb or JOB_MB) << 20 and size <= self.context_bytes
 
 
 @dataclass(frozen=True)
@@ -110,8 +111,9 @@ def shard(
         return found
 
     affordable = 2 + sum(map(compiled_size, seen)) // _BYTES_A_DISPATCH
-    count = min(max(affordable, len(starts(_LARGEST_JOB_MB))), len(starts(_SMALL_JOB_MB)))
-    sizes = range(0, _LARGEST_JOB_MB + 1, 20)
+    small, largest = budget.job_mb or _SMALL_JOB_MB, budget.job_mb or _LARGEST_JOB_MB
+    count = min(max(affordable, len(starts(largest))), len(starts(small)))
+    sizes = range(largest % 20, largest + 1, 20)
     chosen = starts(sizes[bisect_left(sizes, True, key=lambda mb: len(starts(mb)) <= count)])
     of_weight = {
         weight: bisect_right(chosen, index) - 1

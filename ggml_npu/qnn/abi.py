@@ -202,6 +202,7 @@ FUNCTIONS: dict[str, tuple[int, tuple[type, ...]]] = {
     "graphCreate": (15, (c_void_p, c_char_p, c_void_p, _OUT)),
     "graphAddNode": (18, (c_void_p, OpConfig)),
     "graphFinalize": (19, (c_void_p, c_void_p, c_void_p)),
+    "graphExecute": (21, (c_void_p, *(POINTER(Tensor), c_uint32) * 2, c_void_p, c_void_p)),
     "tensorCreateContextTensor": (23, (c_void_p, POINTER(Tensor))),
     "tensorCreateGraphTensor": (24, (c_void_p, POINTER(Tensor))),
     "logCreate": (25, (LogCallback, c_int32, _OUT)),

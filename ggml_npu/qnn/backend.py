@@ -107,6 +107,26 @@ class Backend:
         finally:
             self._functions["contextFree"](context, None)
 
+    def execute(self, graph: Graph) -> list[Array]:
+        """Compiles a small graph, and runs it once on zeros."""
+        context, _ = self._context(for_npu=False, share=False)
+        try:
+            handle = self._create("graphCreate", context, b"trial", self._options())
+            marshal = Marshal(graph, partial(self._create_tensor, handle, False))
+            for index, op in enumerate(graph.ops):
+                self._call("graphAddNode", handle, marshal.op(op, index))
+            self._call("graphFinalize", handle, None, None)
+            values, count = graph.inputs + graph.outputs, len(graph.inputs)
+            arrays = [np.zeros(value.shape, value.dtype) for value in values]
+            ends = (abi.Tensor * len(values))(*map(marshal.tensor, values))
+            for end, array in zip(ends, arrays, strict=True):
+                end.data, end.data_size = array.ctypes.data, array.nbytes
+            sides = ends[0], count, ends[count], len(graph.outputs)
+            self._call("graphExecute", handle, *sides, None, None)
+            return arrays[count:]
+        finally:
+            self._functions["contextFree"](context, None)
+
     def _context(self, for_npu: bool, share: bool) -> tuple[c.c_void_p, bool]:
         """A context, and whether it shares weights. Not every build of QNN has each option."""
         sharing = [abi.HTP_CONTEXT_SHARE_WEIGHTS] * share

@@ -20,6 +20,7 @@ class Numerics:
 
     weights: str = "packed"
     ranges: Ranges | None = None
+    signed_scales: bool = True  # a block's scale may be negative: see compiler/numerics.py
 
     @property
     def bits(self) -> int:

@@ -62,8 +62,9 @@ class Coding:
         scores: Value,
         terms: Sequence[Value],
     ) -> None:
-        g.expected |= dict.fromkeys(products, self.scores)
-        g.expected |= dict.fromkeys(terms, self.heads[1][head])
-        # The sum with the mask stops at the low end, which silences a cell.
+        # A hidden cell's score stops at the low end, which silences it.
         peak = self.cap or self.scores.peak
-        g.expect(scores, Range(-peak - SILENCE, peak))
+        with_hidden = Range(-peak - SILENCE, peak)
+        g.expected |= dict.fromkeys(products, self.scores if self.cap else with_hidden)
+        g.expected |= dict.fromkeys(terms, self.heads[1][head])
+        g.expect(scores, with_hidden)

@@ -12,7 +12,7 @@ from gguf import quants
 from ggml_npu.errors import NpuError
 from ggml_npu.frontend.constants import decode
 from ggml_npu.ir.graph import Array
-from ggml_npu.ir.snapshot import Type
+from ggml_npu.ir.snapshot import Type, block_of
 
 # Codes [blocks, groups, group], then a scale and a minimum [blocks, groups] for each group.
 # An element is code * scale + minimum.
@@ -62,6 +62,20 @@ class Packing:
 
 
 PACKINGS: dict[Type, Packing] = {}
+
+
+def has_offsets(type: Type, is_signed: bool) -> bool:
+    """Where scales may not be negative, every type needs them."""
+    block = np.zeros((1, block_of(type)[1]), np.uint8)
+    return not is_signed or PACKINGS[type].split(block)[2] is not None
+
+
+def with_positive_scales(codes: Array, pairs: Array) -> tuple[Array, Array]:
+    """The same weights. A group with a negative scale gets the codes -1 - code, and an offset."""
+    scale, offset = pairs[..., 0], pairs[..., 1]
+    is_negative = scale < 0
+    offset = np.where(is_negative, 1 - offset, offset)
+    return np.where(is_negative[..., None], ~codes, codes), np.stack([abs(scale), offset], -1)
 
 
 def _packs(type: Type, bits: int, group: int = 32) -> Callable[[Callable[[Array], Parts]], None]:

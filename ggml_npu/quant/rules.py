@@ -13,6 +13,7 @@ from ggml_npu.quant.bounds import MOVES, find_bounds, reach_of
 from ggml_npu.quant.calibration import COARSE, TOO_COARSE_FOR_SUMS, coarseness, codes_for
 from ggml_npu.quant.converter import U16, Converter, in_integers
 from ggml_npu.quant.experts import by_expert
+from ggml_npu.quant.softmax import masked_scores
 from ggml_npu.quant.weights import BLOCK, RUN, filter_of, has_four_bits
 from ggml_npu.wire.ranges import Range
 
@@ -139,6 +140,8 @@ def _reach_of_sum(terms: Sequence[Value]) -> Range:
 def squash(g: Converter, op: Op) -> Value | None:
     if not _is_worthwhile(g, op):
         return None
+    if op.type == "Softmax" and (scores := masked_scores(g, op)):
+        return g.result(op, scores, codes=_UNIT)
     return g.result(op, g.codes(op.inputs[0]), codes=_SIGNED_UNIT if op.type == "Tanh" else _UNIT)
 
 
@@ -165,9 +168,9 @@ def linear(g: Converter, op: Op) -> Value | None:
         return None
     in_four_bits = g.bits == 4 and has_four_bits(weight)
     rows = g.reshape(g.codes(x), (1, 1, -1, weight.shape[1]))
-    if in_four_bits:
-        rows = _with_sums(g, rows)
     filter = g.common.shared((weight, "filter"), filter_of(weight, in_four_bits))
+    if filter.shape[2] > rows.shape[3]:
+        rows = _with_sums(g, rows)
     product = _convolve(g, rows, filter, codes_for(g.bounds[op.outputs[0]]))
     return g.reshape(product, op.outputs[0].shape)
 

@@ -1,22 +1,24 @@
 """Turns weights into the codes that HTP multiplies 16-bit activations by."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from ggml_npu.ir.graph import Array, Channels, Deferred, Load, Value
+from ggml_npu.ir.graph import Array, Channels, Deferred, Load, Value, derive
+from ggml_npu.quant.packing import with_positive_scales
 
 BLOCK = 32
 RUN = 32 * BLOCK  # the inputs whose blocks' sums make one more block
-_MOST = 16  # the largest multiple of a channel's scale
-_TRIED = np.linspace(16.75, 11, 32, dtype=np.float32)  # for a channel's largest block
+LEAST_MULTIPLE, MOST_MULTIPLE = -15, 16  # of a channel's scale
+_TRIED = np.linspace(16.8, 11, 30, dtype=np.float32)  # for a channel's largest block
 _ROWS = 1024  # are worked on together, which bounds the memory
 
 
 @dataclass(frozen=True)
-class _Part(Deferred):
+class Part(Deferred):
     """One of the arrays that a function makes of a weight."""
 
     function: Callable[..., tuple[Array, ...]]
@@ -29,7 +31,8 @@ class _Part(Deferred):
         return _parts(self.function, self.loads, self.shape, self.more)[self.part]
 
     def __str__(self) -> str:
-        return f"{self.function.__name__}({self.loads[0]}, {self.shape})[{self.part}]"
+        arguments = ", ".join(map(str, (self.loads[0], self.shape, *self.more)))
+        return f"{self.function.__name__}({arguments})[{self.part}]"
 
 
 @lru_cache(1)  # the parts are loaded one after the other
@@ -39,12 +42,11 @@ def _parts(
     shape: tuple[int, ...],
     more: tuple[object, ...],
 ) -> tuple[Array, ...]:
-    """`function` takes a run of rows. Its codes become the columns of a filter."""
+    """`function` takes a run of rows."""
     arrays = [load().reshape(shape[0], -1) for load in loads]
     starts = range(0, shape[0], _ROWS)
     runs = [function(*(a[at : at + _ROWS] for a in arrays), *more) for at in starts]
-    codes, *others = map(np.concatenate, zip(*runs, strict=True))
-    return np.ascontiguousarray(codes.T), *others
+    return tuple(map(np.concatenate, zip(*runs, strict=True)))
 
 
 def has_four_bits(weight: Value) -> bool:
@@ -53,16 +55,24 @@ def has_four_bits(weight: Value) -> bool:
 
 
 def filter_of(weight: Value, in_four_bits: bool) -> Value:
-    """A matrix [rows, length] as a 1x1 convolution's filter. For four bits, see `keep_codes`."""
+    """A matrix [rows, length] as a 1x1 convolution's filter, which offsets make longer."""
     assert weight.load
-    rows, length = weight.shape
-    loads = (weight.load, weight.blocks.load_pairs) if weight.blocks else (weight.load,)
-    function = keep_codes if in_four_bits else by_channel
-    more = (weight.blocks.energies,) if weight.blocks and in_four_bits else ()
-    codes, scales, multiples = (_Part(function, loads, weight.shape, n, more) for n in range(3))
-    channels = Channels(scales, multiples, BLOCK) if in_four_bits else Channels(scales)
-    length += 2 * BLOCK * -(-length // RUN) * in_four_bits
-    return Value((1, 1, length, rows), np.dtype(np.int8), codes, channels=channels)
+    (rows, length), blocks = weight.shape, weight.blocks
+    loads = (weight.load, blocks.load_pairs) if blocks else (weight.load,)
+    if not (blocks and in_four_bits):
+        codes, scales = (Part(by_channel, loads, weight.shape, n) for n in range(2))
+        return _as_columns(codes, length, rows, Channels(scales))
+    function = with_offset_columns if blocks.has_offsets else with_signed_multiples
+    more = (blocks.energies,)
+    codes, scales, multiples = (Part(function, loads, weight.shape, n, more) for n in range(3))
+    if blocks.has_offsets:
+        length += 2 * BLOCK * math.ceil(length / RUN)
+    return _as_columns(codes, length, rows, Channels(scales, multiples, BLOCK))
+
+
+def _as_columns(codes: Load, length: int, rows: int, channels: Channels) -> Value:
+    columns = derive(np.transpose, [codes])
+    return Value((1, 1, length, rows), np.dtype(np.int8), columns, channels=channels)
 
 
 def by_channel(rows: Array, pairs: Array | None = None) -> tuple[Array, Array]:
@@ -75,29 +85,57 @@ def by_channel(rows: Array, pairs: Array | None = None) -> tuple[Array, Array]:
     return np.rint(values / scales[:, None]).astype(np.int8), scales
 
 
-def keep_codes(
+def with_signed_multiples(
     rows: Array, pairs: Array, energies: Sequence[float] = ()
 ) -> tuple[Array, Array, Array]:
-    """ggml's own four-bit codes, a scale for each row, and a multiple of it for each block.
+    """ggml's own four-bit codes, a scale for each row, and a multiple of it for each block."""
+    codes, scale = rows.reshape(len(rows), -1, BLOCK).copy(), pairs[:, ::2]
+    importance = np.array(energies or 1, np.float32)
+    cost = np.square(codes).sum(2, dtype=np.float32) * importance
 
-    A multiple is positive and a block has no offset. So a block with a negative scale gets the
-    codes -1 - code, and what each block then lacks is added by more columns, which multiply the sum
-    of its inputs. That takes eight bits: a column of sixteens, and one of ones.
+    def error(snapped: Array) -> Array:
+        """Of keeping a block's codes, or of rounding them again if that is less."""
+        rounded = snapped**2 * (importance * BLOCK / 12)
+        return np.asarray(np.minimum((snapped - scale) ** 2 * cost, rounded))
 
-    A row's scale is the one whose multiples best fit the blocks that meet the largest inputs.
+    scales, multiples = _fit(scale, error, LEAST_MULTIPLE)
+    ratio = scale / (scales * multiples)
+    far = abs(ratio - 1) > 1 / 16  # in these blocks, other codes come closer
+    codes[far] = np.rint(codes[far] * ratio[far][:, None]).clip(-8, 7)
+    return codes.reshape(rows.shape), scales[:, 0], multiples.astype(np.int8)
+
+
+def _fit(
+    scale: Array, error: Callable[[Array], Array], least: int, floor: Array | float = 0
+) -> tuple[Array, Array]:
+    """The scale of each row whose multiples give its blocks the least error, and those."""
+
+    def multiples(of_row: Array) -> Array:
+        nearest = np.clip(np.rint(scale / of_row), least, MOST_MULTIPLE)
+        return np.where(nearest == 0, np.float32(1), nearest)
+
+    tried = _positive(np.maximum(abs(scale).max(1) / _TRIED[:, None], floor))[..., None]
+    errors = [error(multiples(each) * each).sum(1) for each in tried]
+    scales = tried[np.argmin(errors, 0), np.arange(len(scale))]
+    return scales, multiples(scales)
+
+
+def with_offset_columns(
+    rows: Array, pairs: Array, energies: Sequence[float] = ()
+) -> tuple[Array, Array, Array]:
+    """Like `with_signed_multiples`, for blocks with offsets. Its multiples are positive.
+
+    HTP's blocks have no offset. So what each block lacks is added by more columns, which multiply
+    the sum of its inputs. That takes eight bits: a column of sixteens, and one of ones.
     """
-    codes, scale = rows.reshape(len(rows), -1, BLOCK), pairs[:, ::2]
-    is_negative, size = scale < 0, abs(scale)
-    codes = np.where(is_negative[..., None], ~codes, codes)
-    offset = np.where(is_negative, 1 - pairs[:, 1::2], pairs[:, 1::2])
+    codes, pairs = with_positive_scales(
+        rows.reshape(len(rows), -1, BLOCK), pairs.reshape(len(rows), -1, 2)
+    )
+    size, offset = pairs[..., 0], pairs[..., 1]
     mean, variance = codes.mean(2, dtype=np.float32), codes.var(2, dtype=np.float32)
-
-    least = abs(size * offset).max(1) / 111  # or the offsets would not fit their columns
-    tried = _positive(np.maximum(size.max(1) / _TRIED[:, None], least))[..., None]
+    floor = abs(size * offset).max(1) / 111  # or the offsets would not fit their columns
     cost = variance * np.array(energies or 1, np.float32)
-    errors = [((np.clip(np.rint(size / s), 1, _MOST) * s - size) ** 2 * cost).sum(1) for s in tried]
-    scales = tried[np.argmin(errors, 0), np.arange(len(rows))]
-    multiples = np.clip(np.rint(size / scales), 1, _MOST)
+    scales, multiples = _fit(size, lambda snapped: (snapped - size) ** 2 * cost, 1, floor)
 
     # A block that is far below one multiple loses less with coarser codes.
     ratio = size / scales
@@ -110,7 +148,7 @@ def keep_codes(
     return (
         np.hstack([codes.reshape(rows.shape), sixteens, ones - 8]).astype(np.int8),
         scales[:, 0],
-        np.hstack([multiples, 16 * more, more]).astype(np.uint8),
+        np.hstack([multiples, 16 * more, more]).astype(np.int8),
     )
 
 

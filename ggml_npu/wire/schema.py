@@ -15,6 +15,7 @@ CONSTANTS = {
     "WIRE_RANK": 8,
     "WIRE_GROUPS": (GROUPS := 8),
     "WIRE_LANES": (LANES := 4),
+    "WIRE_TRIAL_LANES": (TRIAL_LANES := 255),  # marks the bucket of a bundle's trial of its device
     "WIRE_WINDOWS": (WINDOWS := 32),
     "WIRE_NPU_MB": (NPU_MB := 3584),  # about what the NPU maps for one process
     # Half of fp16's range, so that a sum within it shows that neither of its terms overflowed.
@@ -128,7 +129,9 @@ class PortKind(IntEnum):
     int32, checked and moved into a window. ROWS is an output whose rows go where the `other` span
     says. ROTARY has cosines, then sines, of the span's positions. BLANK has zeros, since QNN wants
     every graph to have an input. SCRATCH passes from one call to a later one, and has no span.
-    PEAKS is an output of magnitudes with no span, and a wire_limit for each in the table."""
+    PEAKS is an output of magnitudes with no span, and a wire_limit for each in the table.
+    OPERAND is an output of the rows that the matrix `other` multiplied to make the span, whose
+    highest elements the host then computes again."""
 
     VIEW = 0
     RANGE = 1
@@ -138,6 +141,7 @@ class PortKind(IntEnum):
     BLANK = 5
     SCRATCH = 6
     PEAKS = 7
+    OPERAND = 8
 
 
 class FloatArg(IntEnum):

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "backend/patience.h"
+#include "backend/trial.h"
 #include "batch/chunks.h"
 #include "check/learned.h"
 
@@ -133,11 +134,15 @@ static npu_status compile_every_kv_bucket(npu_provider *provider, const npu_snap
     return NPU_OK;
 }
 
+static npu_status check_fit(const npu_cache *cache) {
+    if (!cache->bundle.misfit[0]) return NPU_OK;
+    return npu_fail("the bundle in %s does not suit this machine: %s. Compile it again to match.",
+                    cache->settings->cache, cache->bundle.misfit);
+}
+
 npu_status lookup_plan(npu_provider *provider, npu_signature **known, const npu_snapshot *s, npu_lookup *lookup) {
     const npu_cache *cache = &provider->cache;
-    if (cache->bundle.misfit[0])
-        return npu_fail("the bundle in %s does not suit this machine: %s. Compile it again to match.",
-                        cache->settings->cache, cache->bundle.misfit);
+    NPU_TRY(check_fit(cache));
     provider_patience patience = patience_for(provider, s);
     npu_order request;
     NPU_TRY(find_request(provider, known, s, patience, lookup, &request));
@@ -150,7 +155,8 @@ npu_status lookup_plan(npu_provider *provider, npu_signature **known, const npu_
     }
     NPU_TRY(provider_plan(provider, &request, patience, lookup->abort, &lookup->plan));
     lookup->cut = lookup->plan->wire.cut;
-    return NPU_OK;
+    NPU_TRY(trial_run(provider, request, lookup->plan, lookup->abort));
+    return check_fit(cache);
 }
 
 void lookup_ahead(npu_provider *provider, const npu_snapshot *s, const npu_lookup *lookup) {

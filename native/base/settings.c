@@ -75,8 +75,10 @@ static const char *const WEIGHTS[] = {"packed", "f16", "int8", "int4", NULL};
 const char *settings_weights(const npu_settings *s) { return WEIGHTS[s->weights]; }
 
 static npu_status read_choices(npu_settings *s) {
-    int weights, power, memory, compile, check, bundling;
+    int weights, power, memory, compile, check, bundling, scales;
     NPU_TRY(read_choice("GGML_NPU_WEIGHTS", &weights, WEIGHTS));
+    NPU_TRY(READ_CHOICE("GGML_NPU_SCALES", &scales, "auto", "positive"));
+    s->keeps_scales_positive = scales;
     NPU_TRY(READ_CHOICE("GGML_NPU_POWER", &power, "burst", "balanced", "saver"));
     NPU_TRY(READ_CHOICE("GGML_NPU_MEMORY", &memory, "shared", "client"));
     NPU_TRY(READ_CHOICE("GGML_NPU_COMPILE", &compile, "auto", "wait", "background"));
@@ -125,6 +127,7 @@ npu_status settings_read(npu_settings *s) {
     NPU_TRY(read_soc(&s->soc));
     NPU_TRY(read_choices(s));
     NPU_TRY(read_count("GGML_NPU_JOBS", 0, &s->jobs));
+    NPU_TRY(read_count("GGML_NPU_JOB_MB", 0, &s->job_mb));
     NPU_TRY(read_count("GGML_NPU_VTCM_MB", 0, &s->vtcm_mb));
     NPU_TRY(read_count("GGML_NPU_CONTEXT_MB", 2048, &s->context_mb));
     NPU_TRY(read_count("GGML_NPU_MAX_NODES", INT32_MAX, &s->max_nodes));

@@ -20,7 +20,8 @@ typedef struct {
     npu_check check;
     npu_weights weights;
     bool shares_memory;
-    size_t jobs; // 0 if it was not named
+    bool keeps_scales_positive;
+    size_t jobs, job_mb; // 0 if they were not named
     size_t max_nodes;
     size_t timeout_seconds;
     size_t cache_mb, resident_mb, context_mb;

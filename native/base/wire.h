@@ -9,6 +9,7 @@
 #define WIRE_RANK (8)
 #define WIRE_GROUPS (8)
 #define WIRE_LANES (4)
+#define WIRE_TRIAL_LANES (255)
 #define WIRE_WINDOWS (32)
 #define WIRE_NPU_MB (3584)
 #define WIRE_WATCH_LIMIT (32768)
@@ -88,7 +89,9 @@ enum {
 // checked and moved into a window. ROWS is an output whose rows go where the `other` span says. ROTARY
 // has cosines, then sines, of the span's positions. BLANK has zeros, since QNN wants every graph to
 // have an input. SCRATCH passes from one call to a later one, and has no span. PEAKS is an output of
-// magnitudes with no span, and a wire_limit for each in the table.
+// magnitudes with no span, and a wire_limit for each in the table. OPERAND is an output of the rows
+// that the matrix `other` multiplied to make the span, whose highest elements the host then computes
+// again.
 enum {
     PORT_VIEW = 0,
     PORT_RANGE = 1,
@@ -98,6 +101,7 @@ enum {
     PORT_BLANK = 5,
     PORT_SCRATCH = 6,
     PORT_PEAKS = 7,
+    PORT_OPERAND = 8,
 };
 
 // What integer arithmetic made of a matrix or a cache, or of a node that it left wider.

@@ -9,6 +9,7 @@ typedef enum { BUNDLE_NONE, BUNDLE_READING, BUNDLE_WRITING } bundle_role;
 typedef struct {
     bundle_role role;
     char misfit[1024]; // why none of it suits this process, or empty
+    bool has_passed_trial; // see backend/trial.h
     wire_label label;
     char path[NPU_PATH_MAX]; // of the label
 } npu_bundle;

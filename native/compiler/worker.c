@@ -27,7 +27,7 @@ void workers_stop(npu_workers *workers) {
 }
 
 static npu_status spawn(const npu_settings *settings, const npu_device *device, bool yields, os_child *child) {
-    char options[12][NPU_PATH_MAX + 16];
+    char options[14][NPU_PATH_MAX + 16];
     NPU_FORMAT(options[0], "--plugin=%s/%d", NPU_VERSION, WIRE_VERSION);
     NPU_FORMAT(options[1], "--device=%s", device->name);
     NPU_FORMAT(options[2], "--library=%s", device->library);
@@ -40,6 +40,8 @@ static npu_status spawn(const npu_settings *settings, const npu_device *device, 
     NPU_FORMAT(options[9], "--cache-mb=%zu", settings->cache_mb);
     NPU_FORMAT(options[10], "--ranges=%s", settings->ranges);
     NPU_FORMAT(options[11], "--yields=%s", yields ? "1" : "0");
+    NPU_FORMAT(options[12], "--scales=%s", settings->keeps_scales_positive ? "positive" : "auto");
+    NPU_FORMAT(options[13], "--job-mb=%zu", settings->job_mb);
     const char *arguments[5 + NPU_COUNT(options)] = {settings->python, "-P", "-m", "ggml_npu.compiler.worker"};
     for (size_t i = 0; i < NPU_COUNT(options); i++) arguments[4 + i] = options[i];
     npu_status status = os_spawn(arguments, child);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "qnn/handles.h"
+#include "runtime/logits.h"
 #include "runtime/watch.h"
 
 // Reading. A plan comes from a file, so nothing in it is trusted.
@@ -178,6 +179,7 @@ npu_status program_execute(npu_runtime *runtime, const npu_plan *plan, npu_progr
 void program_commit(npu_runtime *runtime, const npu_program *program, const npu_span *spans) {
     uint64_t start = trace_now(&runtime->trace);
     readwrite_commit(&program->ports, spans, &runtime->counters.bytes_copied);
+    if (runtime->mode == NPU_RUN) logits_mend(&program->ports, spans);
     runtime->commits++;
     trace_span(&runtime->trace, "commit", start);
 }

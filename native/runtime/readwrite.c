@@ -9,9 +9,9 @@
 // A plan comes from a file, so nothing in it is trusted before this has passed.
 static bool is_sound(const wire_port *port, size_t table_size, size_t *size) {
     uint64_t element = port->element_size, total = element, by_axes = element, last = element;
-    if (port->kind > PORT_PEAKS || port->rank < 1 || port->rank > WIRE_RANK) return false;
+    if (port->kind > PORT_OPERAND || port->rank < 1 || port->rank > WIRE_RANK) return false;
     if (element < 1 || element > 16 || (port->fill && element > sizeof port->fill)) return false;
-    bool is_result = port->kind == PORT_ROWS || port->kind == PORT_PEAKS;
+    bool is_result = port->kind == PORT_ROWS || port->kind == PORT_PEAKS || port->kind == PORT_OPERAND;
     if (port->kind != PORT_VIEW && is_result != !!port->is_output) return false;
     for (uint32_t i = 0; i < port->rank; i++)
         if ((total *= port->dimensions[i]) > UINT32_MAX) return false;
@@ -45,6 +45,10 @@ static bool is_sound(const wire_port *port, size_t table_size, size_t *size) {
 
 static npu_status open_port(npu_port *port) {
     const wire_port *wire = &port->wire;
+    if (wire->kind == PORT_OPERAND) {
+        port->scratch = calloc((size_t)wire->ne[0], 2 * sizeof(float));
+        return port->scratch ? NPU_OK : npu_out_of_memory((size_t)wire->ne[0] * 2 * sizeof(float));
+    }
     if (wire->kind != PORT_ROWS) return NPU_OK;
     size_t size = (size_t)(wire->ne[1] * wire->ne[2] * wire->ne[3]) * sizeof(int64_t);
     return (port->row_offsets = malloc(size)) ? NPU_OK : npu_out_of_memory(size);
@@ -80,7 +84,10 @@ npu_status readwrite_open(npu_ports *ports, npu_device *device, const wire_port 
 
 void readwrite_close(npu_ports *ports) {
     memory_free(ports->device, &ports->staging);
-    for (size_t i = 0; i < ports->count; i++) free(ports->ports[i].row_offsets);
+    for (size_t i = 0; i < ports->count; i++) {
+        free(ports->ports[i].row_offsets);
+        free(ports->ports[i].scratch);
+    }
     free(ports->ports);
     free(ports->table);
 }
@@ -124,7 +131,7 @@ npu_status readwrite_bind(npu_ports *ports, const npu_span *spans, size_t count,
 void readwrite_commit(const npu_ports *ports, const npu_span *spans, uint64_t *copied) {
     for (size_t i = ports->input_count; i < ports->count; i++) {
         const npu_port *port = &ports->ports[i];
-        if (!port->staged || port->wire.kind == PORT_PEAKS) continue;
+        if (!port->staged || port->wire.kind == PORT_PEAKS || port->wire.kind == PORT_OPERAND) continue;
         *copied += port_commit(&port->wire, port->data, &spans[port->wire.span], port->row_offsets, port->row_counts);
     }
 }

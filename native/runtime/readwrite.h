@@ -10,6 +10,7 @@ typedef struct {
     size_t staging_offset;
     int64_t *row_offsets; // of a PORT_ROWS
     int64_t row_counts[3];
+    float *scratch; // of a PORT_OPERAND: two of its rows
     bool may_write_in_place; // its owner vouches that this output's span overlaps no other
     // In the run that was bound last:
     char *data;

@@ -35,7 +35,7 @@ static bool fits(const int64_t *ne, const int64_t *room, int count) {
 
 static bool same_elements(const wire_port *port, const npu_span *span) {
     if (port->converts == CONVERTS_CODES)
-        return !port->is_output && port->element_size == sizeof(uint16_t) && port->nb[0] == sizeof(uint16_t) &&
+        return (!port->is_output || span->block_size == sizeof(float)) && port->element_size == sizeof(uint16_t) && port->nb[0] == sizeof(uint16_t) &&
                span->block_length == 1 && (span->block_size == 2 || span->block_size == 4) && span->nb[0] == span->block_size;
     if (!port->converts) return span->block_length == 1 && span->block_size == port->element_size;
     return port->element_size == sizeof(float) && (port->is_output ? !!span->encode : !!span->decode) &&
@@ -44,6 +44,13 @@ static bool same_elements(const wire_port *port, const npu_span *span) {
 
 static bool is_index(const npu_span *span) {
     return span && span->block_length == 1 && (span->block_size == 4 || span->block_size == 8);
+}
+
+static bool is_product_of(const npu_span *result, const npu_span *matrix, const wire_port *port) {
+    bool is_readable = matrix->decode || (matrix->block_length == 1 && matrix->block_size == sizeof(float));
+    return result->block_size == sizeof(float) && same_elements(port, result) && port->converts == CONVERTS_CODES &&
+           is_readable && matrix->nb[0] == matrix->block_size && matrix->ne[0] == port->ne[0] &&
+           matrix->ne[1] == result->ne[0] && result->ne[0] > 0 && result->ne[1] <= port->ne[1];
 }
 
 static bool suits(const wire_port *port, const npu_span *span, const npu_span *other) {
@@ -63,6 +70,8 @@ static bool suits(const wire_port *port, const npu_span *span, const npu_span *o
                                         : span->ne[2] <= port->ne[2]);
     case PORT_ROTARY:
         return is_index(span) && (!other || other->block_size == sizeof(float));
+    case PORT_OPERAND:
+        return other && is_product_of(span, other, port);
     default:
         return false;
     }
@@ -113,7 +122,16 @@ static void read_row(const wire_port *port, char *to, const npu_span *span, cons
         span->decode(from + i / span->block_length * span->nb[0], (float *)(to + i * port->nb[0]), n);
 }
 
+void port_read_codes(const wire_port *port, float *restrict to, const char *restrict from, int64_t count) {
+    float step = float_of_bits((uint32_t)port->args[CODES_STEP]), zero = (float)port->args[CODES_ZERO];
+    for (int64_t i = 0; i < count; i++) to[i] = (((const uint16_t *)from)[i] - zero) * step;
+}
+
 static void write_row(const wire_port *port, const char *from, const npu_span *span, char *to) {
+    if (port->converts == CONVERTS_CODES) {
+        port_read_codes(port, (float *)to, from, span->ne[0]);
+        return;
+    }
     if (!port->converts) {
         copy_strided(to, span->nb[0], from, port->nb[0], span->ne[0], span->block_size);
         return;

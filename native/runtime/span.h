@@ -61,6 +61,8 @@ npu_status port_stage(const wire_port *port, const char *table, const npu_span *
 // Finds the offset in `span` of each row of a PORT_ROWS, before a commit can overwrite `indices`.
 npu_status port_locate_rows(const wire_port *port, const npu_span *span, const npu_span *indices, const int64_t counts[3],
                             int64_t *offsets);
+// The numbers that an output's 16-bit codes stand for.
+void port_read_codes(const wire_port *port, float *restrict to, const char *restrict from, int64_t count);
 // Returns how many bytes it copied.
 size_t port_commit(const wire_port *port, const char *staged, const npu_span *span,
                  const int64_t *row_offsets, const int64_t row_counts[3]);
