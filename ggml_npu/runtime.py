@@ -137,6 +137,11 @@ def compile_cost() -> dict[str, int]:
     return _get("npu_get_cost", schema.COST)
 
 
+def fit() -> dict[str, int]:
+    """What those plans need of the device, as `schema.FIT` describes it. Ask while they exist."""
+    return _get("npu_get_fit", schema.FIT)
+
+
 def why_static() -> str:
     """Why a model's graph has been planned for its static shapes, if one has."""
     return os.fsdecode(library().npu_why_static())

@@ -16,6 +16,7 @@ from ggml_npu.ir.graph import Graph, Op, Value
 from ggml_npu.ir.snapshot import Node, Tensor
 from ggml_npu.lower import LOWERINGS, MOVES, lower
 from ggml_npu.lower.attention.kv_attention import cache_orders
+from ggml_npu.lower.products.mixture import dense_mixtures
 from ggml_npu.passes.biases import centre_biases
 from ggml_npu.passes.counts import watch_indices
 from ggml_npu.passes.exponents import find_exponents
@@ -30,7 +31,7 @@ from ggml_npu.quant.logits import Logits
 from ggml_npu.shapes import signature
 from ggml_npu.shapes.axes import NoSignature
 from ggml_npu.wire.plan import Bucket
-from ggml_npu.wire.schema import RoleKind
+from ggml_npu.wire.schema import DECODE_OP, RoleKind
 from ggml_npu.wire.signature import Signature
 
 _FUSED = ("FLASH_ATTN_EXT", "SOFT_MAX", "SET_ROWS")  # what a signature's attention stands for
@@ -72,8 +73,10 @@ def check_support(
     if node.op == "FLASH_ATTN_EXT" and node.sources[5] and _is_cache(node.src(1)):
         # It would run, but only by copying the cache. Refused, llama.cpp masks cells instead.
         raise Unsupported.hardware("reading chosen cells of a KV cache in place")
+    if node.op == DECODE_OP:
+        return None if cpu_ops == _NONE else Stack.of(node).check_decode(target, numerics)
     if node.op == "MUL_MAT_ID" and node.src(0).root.constant and cpu_ops != _NONE:
-        Stack.of(node).check_worthwhile(target, numerics)
+        Stack.of(node).check_size(target, numerics)
     # Its neighbours will decide whether a copy is bit-exact, so both forms must pass.
     for form in dict.fromkeys([node, *retype([node], MOVES, target)]):
         # With no fp16, QNN would refuse the ops that the integer pass is yet to replace.
@@ -129,6 +132,7 @@ def lower_split(
         centre_biases(g, nodes)
     if not (signature and signature.having(RoleKind.MASK, RoleKind.STATE)):
         nodes = list(retype(nodes, MOVES, g.target))
+    special |= dense_mixtures(g, nodes)
     for position, node in enumerate(nodes):
         g.place = Place(position)
         try:

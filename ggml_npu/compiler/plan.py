@@ -96,11 +96,18 @@ class _Planner:
         if not graph.outputs:
             return Plan()
         wanted = buckets(scope)
-        if not self._budget.holds(weights_of(graph.ops), len(graph.ops), len(wanted)):
+        kinds = [(graph, g.places)]
+        if scope.signature and any(node.op == "MUL_MAT_ID" for node in nodes):
+            prefill = self._lower(
+                max(buckets(scope, True), key=lambda b: (b.tokens, b.many_outputs))
+            )
+            kinds.append((prefill.graph, prefill.g.places))
+        weights = weights_of(op for each, _ in kinds for op in each.ops)
+        if not self._budget.holds(weights, len(graph.ops), len(wanted)):
             wanted = buckets(scope, both_kinds=True)  # so that both use the same layers
             graphs = len({b.windows for b in wanted}) + len(CHUNKS[True]) * bool(scope.signature)
             graphs += any(b.lanes for b in wanted)
-            self._sharding = shard(self._budget, nodes, graph, g.places, self._head(), graphs)
+            self._sharding = shard(self._budget, nodes, kinds, self._head(), graphs)
         programs = [self._program(b, (lowered if b == first else self._lower(b))) for b in wanted]
         if scope.is_whole and needs_trial(self._snapshot, self._target, self._numerics):
             programs.append(self._trial(first))

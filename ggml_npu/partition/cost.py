@@ -7,6 +7,7 @@ from ggml_npu.ir.graph import Graph, Op, Value
 from ggml_npu.qnn.target import Target
 
 BASE_MEMORY = 150 << 20  # of a compiler that has nothing to do
+_BYTES_AN_OP = 200  # what an op adds to a context in each graph
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Cost:
         memory = sum(map(_handed, weights)) * pace.memory + uses * pace.memory_a_graph
         time = uses * pace.ns / 1e6 + ops * pace.ms_an_op
         job_memory = BASE_MEMORY + int(memory + ops * pace.memory_an_op)
-        return Cost(sum(map(compiled_size, weights)), job_memory, int(time) + 1)
+        return Cost(context_size(weights, ops), job_memory, int(time) + 1)
 
 
 def _handed(weight: Value) -> int:
@@ -57,7 +58,13 @@ def weights_of(ops: Iterable[Op]) -> list[Value]:
     return list({value: None for op in ops for value in op.inputs if value.is_weight})
 
 
+def context_size(weights: Iterable[Value], ops: int) -> int:
+    """`ops` counts those of all its graphs."""
+    return sum(map(compiled_size, weights)) + ops * _BYTES_AN_OP
+
+
 def compiled_size(weight: Value) -> int:
+    """Every size of compiled weights that the project shows or checks comes from here."""
     if weight.channels and weight.channels.block:
         return weight.size // 2 + weight.size // weight.channels.block
     if not (blocks := weight.blocks):

@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 from ggml_npu.frontend.dataflow import Place
 from ggml_npu.ir.graph import Graph, Op, Value
 from ggml_npu.ir.snapshot import Node
-from ggml_npu.partition.cost import BASE_MEMORY, Pace, compiled_size, weights_of
+from ggml_npu.partition.cost import BASE_MEMORY, Pace, compiled_size, context_size, weights_of
 from ggml_npu.qnn.target import Target
 from ggml_npu.shapes.attention import attends
 from ggml_npu.wire.schema import JOB_MB
@@ -19,7 +19,6 @@ from ggml_npu.wire.schema import JOB_MB
 _BYTES_A_DISPATCH = 100_000_000
 _SMALL_JOB_MB, _LARGEST_JOB_MB = 1600, 3400
 _LARGEST_PRODUCT = 32_000_000
-_OWN_BYTES_AN_OP = 200  # what an op adds to a context in each graph
 
 
 @dataclass(frozen=True)
@@ -37,7 +36,7 @@ class Budget:
 
     def needs(self, weights: Sequence[Value], ops: int, graphs: int) -> tuple[float, int]:
         """What these add to a job's memory, and to a context."""
-        size = sum(map(compiled_size, weights)) + ops * graphs * _OWN_BYTES_AN_OP
+        size = context_size(weights, ops * graphs)
         return Pace.of(self.target).memory_for(weights, ops, graphs), size
 
     def holds(self, weights: Sequence[Value], ops: int, graphs: int) -> bool:
@@ -70,18 +69,16 @@ class _Block:
 def shard(
     budget: Budget,
     nodes: Sequence[Node],
-    graph: Graph,
-    places: Mapping[Op, Place],
+    forms: Sequence[tuple[Graph, Mapping[Op, Place]]],
     head: int | None,
     graphs: int,
 ) -> Sharding:
     """`head` is the node at which a signature's outputs are chosen, or else the count of nodes.
 
-    It is None for a graph of static shapes. Each weight will be in so many `graphs`.
+    It is None for a graph of static shapes. Each weight will be in so many `graphs`. `forms` are
+    the nodes as they are lowered for each size of chunk that has weights of its own.
     """
-    ops: defaultdict[int, list[Op]] = defaultdict(list)
-    for op in graph.ops:
-        ops[places[op].node].append(op)
+    ops = _ops_by_node(forms)
     edges = range(len(nodes)) if head is None else [0, *_between_layers(nodes), head]
     blocks, seen = [], set[Value]()
     for start, stop in pairwise(sorted({*edges, len(nodes)})):
@@ -110,7 +107,8 @@ def shard(
             has_weights |= bool(block.weights)
         return found
 
-    affordable = 2 + sum(map(compiled_size, seen)) // _BYTES_A_DISPATCH
+    streamed = weights_of(op for op in forms[0][0].ops if op.type != "Gather")  # by a decode
+    affordable = 2 + sum(map(compiled_size, streamed)) // _BYTES_A_DISPATCH
     small, largest = budget.job_mb or _SMALL_JOB_MB, budget.job_mb or _LARGEST_JOB_MB
     count = min(max(affordable, len(starts(largest))), len(starts(small)))
     sizes = range(largest % 20, largest + 1, 20)
@@ -122,6 +120,19 @@ def shard(
     }
     later = [blocks[index].start for index in chosen[1:]]
     return Sharding(later, of_weight, bisect_left(chosen, first))
+
+
+def _ops_by_node(forms: Sequence[tuple[Graph, Mapping[Op, Place]]]) -> defaultdict[int, list[Op]]:
+    """Those of the first form, and another's for a node that has other weights there."""
+    ops: defaultdict[int, list[Op]] = defaultdict(list)
+    for graph, places in forms:
+        own: defaultdict[int, list[Op]] = defaultdict(list)
+        for op in graph.ops:
+            own[places[op].node].append(op)
+        for node, some in own.items():
+            if node not in ops or set(weights_of(some)) - set(weights_of(ops[node])):
+                ops[node] += some
+    return ops
 
 
 def layer_places(nodes: Sequence[Node]) -> list[int]:

@@ -15,7 +15,7 @@ from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.target import Numerics, Target
 from ggml_npu.quant.attention import Coding
 from ggml_npu.quant.calibration import Calibration, codes_for
-from ggml_npu.quant.expert_forms import Form, Stack
+from ggml_npu.quant.expert_forms import multiplies_all
 from ggml_npu.quant.logits import Logits
 from ggml_npu.quant.packing import PACKINGS, has_offsets, with_positive_scales
 from ggml_npu.quant.weights import BLOCK
@@ -85,7 +85,7 @@ class ChosenForms(Forms):
         return g.shared(("packed", matrix.root, Layout.of(matrix)), value)
 
     def multiplies_all_experts(self, node: Node) -> bool:
-        return Stack.of(node).form_on_device(self.target, self.numerics) == Form.ALL
+        return multiplies_all(node, self.target, self.numerics)
 
     @property
     def expert_size(self) -> int:

@@ -70,6 +70,9 @@ def find_keys(nodes: Sequence[Node]) -> Keys:
                 named[node] = queries[0] + 1, result
         elif known and node.op != "SET_ROWS":
             named[node] = depth, nearest if node.op in _COPIES else key(node.op, nearest)
+        if node in named and node.op == "MUL" and node.src(0).op in ("MUL_MAT_ID", "ADD_ID"):
+            # A split may begin with a block of experts, and have their routing weights as an input.
+            keys.of.setdefault(node.src(1).root, []).append(key("routing", nearest))
         if node in named:
             keys.of[node] = [named[node][1]]
         if node.op != "SET_ROWS":

@@ -17,13 +17,14 @@ CONSTANTS = {
     "WIRE_LANES": (LANES := 4),
     "WIRE_TRIAL_LANES": (TRIAL_LANES := 255),  # marks the bucket of a bundle's trial of its device
     "WIRE_WINDOWS": (WINDOWS := 32),
-    "WIRE_NPU_MB": (NPU_MB := 3584),  # about what the NPU maps for one process
     # Half of fp16's range, so that a sum within it shows that neither of its terms overflowed.
     "WIRE_WATCH_LIMIT": (WATCH_LIMIT := 32768),
     "WIRE_WHOLE_LIMIT": (WHOLE_LIMIT := 2048),  # fp16 holds every whole number up to this
     "WIRE_JOB_MB": (JOB_MB := 2400),  # the compiler's memory that shards are sized for
     "WIRE_SMALL_CHUNK": (SMALL_CHUNK := 32),  # so many tokens always fit one chunk
     "WIRE_LARGE_CHUNK": (LARGE_CHUNK := 128),
+    # In place of MUL_MAT_ID, it asks whether the device should multiply these experts in a decode.
+    "WIRE_DECODE_OP": (DECODE_OP := "DECODE_EXPERTS"),
     "WIRE_MAGIC": (MAGIC := "ggml-npu"),
     "WIRE_LABEL_FILE": (LABEL_FILE := "ggml-npu.bundle"),
 }
@@ -43,6 +44,7 @@ CONSTANTS |= {f"CACHE_{kind}": suffix for kind, suffix in SUFFIXES.items()}
 COUNTERS = (
     *("splits", "dispatches", "compiles", "loads", "compiler_starts", "registrations"),
     *("bytes_copied", "host_us", "execute_us", "compile_us", "load_us", "cpu_splits"),
+    "cpu_expert_blocks",
 )
 
 
@@ -412,6 +414,14 @@ COST = Record(
     "wire_cost",
     "What compiling the plans so far is expected to take.",
     "uint64_t shards, size, job_memory, job_ms",
+)
+FIT = Record(
+    "wire_fit",
+    "What the plans so far need of the device together, and what would fit. Sizes are in bytes.",
+    "uint64_t graphs, spill, fits, domains_needed",
+    "uint64_t domain_size, domain_count, maps_far // all 0 unless the device is an NPU",
+    "uint64_t most_layers, most_cells // for -ngl and -c, or 0",
+    "uint64_t machine_memory",
 )
 
 # Shards

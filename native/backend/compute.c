@@ -6,6 +6,7 @@
 #include "ggml/bounds.h"
 #include "backend/bundle_request.h"
 #include "check/check.h"
+#include "placement/experts.h"
 #include "runtime/resident.h"
 
 // One call of compute_graph.
@@ -53,12 +54,19 @@ static npu_status run_part(split *it, const npu_part *part, const npu_plan *plan
     return status ? npu_fail_as(status->code, "%s. %s", status->message, changes) : NPU_OK;
 }
 
+static npu_status run_experts(split *it, const npu_part *part) {
+    const ggml_tensor **tensors = it->route->tensors.items + part->first;
+    npu_snapshot block = {.tensors = {tensors, part->count}, .nodes = {tensors + part->count, part->cpu_nodes}};
+    return experts_compute(it->runtime, &it->runner->cpu, it->graph, &block, it->runner->chunks.abort);
+}
+
 // A route that is known
 
 static bool is_ready(const split *it) {
     const npu_route *route = it->route;
     if (!it->graph->uid || route->uid != it->graph->uid || route->generation != it->runner->buffers->generation) return false;
     for (const npu_part *each = route->parts.items; each < route->parts.items + route->parts.count; each++) {
+        if (each->cpu_nodes) continue;
         npu_plan *plan = resident_find(it->runtime, each->key);
         npu_want want = chunks_want(&each->match);
         if (!plan || !plan_is_loaded(it->runtime, plan, &want)) return false;
@@ -72,7 +80,7 @@ static bool is_ready(const split *it) {
 static npu_status run_route(split *it) {
     const npu_route *route = it->route;
     for (const npu_part *part = route->parts.items; part < route->parts.items + route->parts.count; part++) {
-        NPU_TRY(run_part(it, part, resident_find(it->runtime, part->key), false));
+        NPU_TRY(part->cpu_nodes ? run_experts(it, part) : run_part(it, part, resident_find(it->runtime, part->key), false));
         it->done = part->end;
     }
     return NPU_OK;
@@ -104,7 +112,7 @@ static npu_status add_part(npu_route *route, const npu_snapshot *s, const npu_lo
     NPU_TRY(NPU_RESERVE(route->parts, route->parts.count + 1));
     NPU_TRY(NPU_RESERVE(route->tensors, first + count));
     route->parts.items[route->parts.count++] = (npu_part){lookup->plan->name.key, first, count, end, lookup->match,
-                                                          floor_of(s, lookup->plan)};
+                                                          floor_of(s, lookup->plan), 0};
     memcpy(route->tensors.items + first, s->tensors.items, count * sizeof *route->tensors.items);
     route->tensors.count += count;
     return NPU_OK;
@@ -137,13 +145,31 @@ static npu_status run_without_plan(split *it, npu_status why) {
     return stand_in_compute(&it->cpu);
 }
 
+// The snapshot is of a block of experts.
+static npu_status add_and_run_experts(split *it, size_t end) {
+    npu_route *route = it->route;
+    const npu_snapshot *s = &it->runner->snapshot;
+    npu_part part = {.first = route->tensors.count, .count = s->tensors.count, .end = end, .cpu_nodes = end - it->done};
+    NPU_TRY(NPU_RESERVE(route->parts, route->parts.count + 1));
+    NPU_TRY(NPU_RESERVE(route->tensors, part.first + part.count + part.cpu_nodes));
+    const ggml_tensor **tensors = route->tensors.items + part.first;
+    memcpy(tensors, s->tensors.items, part.count * sizeof *tensors);
+    memcpy(tensors + part.count, s->nodes.items + it->done, part.cpu_nodes * sizeof *tensors);
+    route->tensors.count += part.count + part.cpu_nodes;
+    route->parts.items[route->parts.count++] = part;
+    return run_experts(it, &part);
+}
+
 // Runs as many nodes as one plan can hold, and says where it stopped.
 static npu_status run_next(split *it, size_t *end) {
     npu_runner *runner = it->runner;
     npu_snapshot *s = &runner->snapshot;
+    bool is_experts = experts_set_apart(it->provider, &s->nodes, it->done, end);
+    bool are_few = is_experts && experts_are_few(s->nodes.items[it->done]) && it->runtime->mode != NPU_PLAN_ONLY;
     npu_lookup lookup;
     for (;;) {
         NPU_TRY(snapshot_range(s, it->done, *end, provider_identity(it->provider)));
+        if (are_few) return add_and_run_experts(it, *end);
         reference_free(&it->sample);
         NPU_TRY(stand_in_to_learn(&it->cpu, &it->sample));
         lookup = (npu_lookup){.runner = runner, .abort = runner->chunks.abort};
@@ -152,6 +178,7 @@ static npu_status run_next(split *it, size_t *end) {
         it->cpu.first = it->done;
         it->cpu.end = *end;
         if (npu_is(status, NPU_PENDING)) return run_while_compiling(it);
+        if (npu_is(status, NPU_MISSING) && is_experts) return add_and_run_experts(it, *end); // it met no long prompt
         if (npu_is(status, NPU_MISSING)) return bundle_request_report(it->provider, s, &lookup);
         if (status) return run_without_plan(it, status);
         if (!lookup.cut) break;

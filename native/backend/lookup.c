@@ -6,6 +6,7 @@
 #include "backend/trial.h"
 #include "batch/chunks.h"
 #include "check/learned.h"
+#include "placement/fit.h"
 
 enum { SLOW_MS = 10000, TOKENS_OF_A_TURN = WIRE_LARGE_CHUNK + 1 }; // that many need a prefill's graphs and a decode's
 
@@ -153,8 +154,8 @@ npu_status lookup_plan(npu_provider *provider, npu_signature **known, const npu_
         NPU_TRY(compile_every_kv_bucket(provider, s, *lookup));
         request = request_for(provider, s, lookup);
     }
-    NPU_TRY(provider_plan(provider, &request, patience, lookup->abort, &lookup->plan));
-    lookup->cut = lookup->plan->wire.cut;
+    NPU_TRY(fit_plan(provider, s, &request, patience, lookup->abort, &lookup->plan, &lookup->cut));
+    if (lookup->cut) return NPU_OK;
     NPU_TRY(trial_run(provider, request, lookup->plan, lookup->abort));
     return check_fit(cache);
 }

@@ -2,12 +2,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "compiler/room.h"
 #include "backend/compute.h"
 #include "backend/forward.h"
 #include "backend/summary.h"
 #include "backend/support.h"
 #include "ggml/usage.h"
+#include "placement/experts.h"
+#include "placement/free_memory.h"
 
 // From 23 GiB, Ollama's default context is 32,768 tokens, whose KV cache an NPU cannot hold beside the weights.
 #define MOST_REPORTED ((size_t)22 << 30)
@@ -16,6 +17,8 @@
 static struct {
     npu_buffers buffers;
     npu_support support;
+    npu_offered offered;
+    bool refuses_experts;
     npu_signature *signatures;
     void (*tell_split)(const void *nodes, int count);
 } plugin;
@@ -83,7 +86,7 @@ static ggml_buffer_type *device_buffer_type(ggml_device *d) { return (void)d, (g
 static void device_memory(ggml_device *d, size_t *free, size_t *total) {
     (void)d;
     npu_runtime *runtime = runtime_enter();
-    room_for_ggml(npu(), free, total);
+    free_memory_tell(&plugin.offered, runtime->provider, free, total);
     runtime_leave(runtime);
     if (*total > MOST_REPORTED) *total = MOST_REPORTED;
     if (*free > *total) *free = *total;
@@ -118,6 +121,8 @@ static bool device_supports_op(ggml_device *d, const ggml_tensor *node) {
     npu_runtime *runtime = runtime_enter();
     bool supported = support_allows(&plugin.support, runtime->provider, node);
     if (!supported) summary_add_refusal(node);
+    supported = experts_take_biases(runtime->provider, node, supported, &plugin.refuses_experts);
+    if (supported) free_memory_count(&plugin.offered, runtime->provider, node);
     runtime_leave(runtime);
     return supported;
 }

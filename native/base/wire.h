@@ -11,12 +11,12 @@
 #define WIRE_LANES (4)
 #define WIRE_TRIAL_LANES (255)
 #define WIRE_WINDOWS (32)
-#define WIRE_NPU_MB (3584)
 #define WIRE_WATCH_LIMIT (32768)
 #define WIRE_WHOLE_LIMIT (2048)
 #define WIRE_JOB_MB (2400)
 #define WIRE_SMALL_CHUNK (32)
 #define WIRE_LARGE_CHUNK (128)
+#define WIRE_DECODE_OP "DECODE_EXPERTS"
 #define WIRE_MAGIC "ggml-npu"
 #define WIRE_LABEL_FILE "ggml-npu.bundle"
 #define CACHE_SIGNATURE "step"
@@ -28,7 +28,7 @@
 #define CACHE_MISS "request"
 #define CACHE_LEARNED "learned"
 #define CACHE_UNFINISHED "unfinished"
-#define WIRE_COUNTERS(X) X(splits) X(dispatches) X(compiles) X(loads) X(compiler_starts) X(registrations) X(bytes_copied) X(host_us) X(execute_us) X(compile_us) X(load_us) X(cpu_splits)
+#define WIRE_COUNTERS(X) X(splits) X(dispatches) X(compiles) X(loads) X(compiler_starts) X(registrations) X(bytes_copied) X(host_us) X(execute_us) X(compile_us) X(load_us) X(cpu_splits) X(cpu_expert_blocks)
 
 // What the plugin asks, what the compiler answers, and what both say meanwhile.
 enum {
@@ -202,9 +202,9 @@ _Static_assert(sizeof(npu_digest) == 16, "it has no padding");
 
 // docs/usage.md describes each.
 typedef struct {
-    uint64_t splits, dispatches, compiles, loads, compiler_starts, registrations, bytes_copied, host_us, execute_us, compile_us, load_us, cpu_splits;
+    uint64_t splits, dispatches, compiles, loads, compiler_starts, registrations, bytes_copied, host_us, execute_us, compile_us, load_us, cpu_splits, cpu_expert_blocks;
 } wire_stats;
-_Static_assert(sizeof(wire_stats) == 96, "it has no padding");
+_Static_assert(sizeof(wire_stats) == 104, "it has no padding");
 
 // It comes before each message.
 typedef struct {
@@ -413,6 +413,15 @@ typedef struct {
     uint64_t shards, size, job_memory, job_ms;
 } wire_cost;
 _Static_assert(sizeof(wire_cost) == 32, "it has no padding");
+
+// What the plans so far need of the device together, and what would fit. Sizes are in bytes.
+typedef struct {
+    uint64_t graphs, spill, fits, domains_needed;
+    uint64_t domain_size, domain_count, maps_far; // all 0 unless the device is an NPU
+    uint64_t most_layers, most_cells; // for -ngl and -c, or 0
+    uint64_t machine_memory;
+} wire_fit;
+_Static_assert(sizeof(wire_fit) == 80, "it has no padding");
 
 typedef struct {
     uint64_t spill_size; // the spill-fill buffer that its largest graph needs

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 
 #include "cache/format_2.h"
+#include "compiler/room.h"
+#include "qnn/handles.h"
 #include "runtime/resident.h"
 
 // The bytes of a plan or a shard, wherever they are.
@@ -92,11 +94,12 @@ static npu_status find_plan(npu_provider *provider, plan_name name, npu_plan **f
 static npu_status load_failure(npu_provider *provider, const source *from, npu_status why) {
     if (why->code == NPU_RESTARTED || provider->cache.device->is_forked)
         return npu_fail_as(why->code, "%s.", why->message);
-    if (!from->is_fresh && why->code != NPU_NO_MEMORY) return rejected(provider, why);
+    if (why->code == NPU_NO_MEMORY) return npu_fail_as(NPU_NO_ROOM, "the device is full: %s.", why->message);
+    if (!from->is_fresh) return rejected(provider, why);
     return npu_fail("a graph compiled, but %s. Offload fewer layers, or use a smaller batch.", why->message);
 }
 
-static npu_status load_shard(npu_provider *provider, npu_plan *plan, size_t index) {
+static npu_status load_shard(npu_provider *provider, const npu_order *request, npu_plan *plan, size_t index) {
     npu_runtime *runtime = provider->runtime;
     source from;
     npu_status status = open_source(provider, plan->about[index].content, CACHE_SHARD, &from);
@@ -104,6 +107,8 @@ static npu_status load_shard(npu_provider *provider, npu_plan *plan, size_t inde
         status = resident_load(runtime, plan, index, from.sections, from.binary);
         if (status) status = load_failure(provider, &from, status);
     }
+    for (size_t i = 0; !status && runtime->mode == NPU_RUN && i < request->cache_memory_count; i++)
+        handles_map(provider->cache.device, plan->shards[index]->context.handle, &request->cache_memory[i]);
     if (!status && !from.is_fresh) runtime->counters.loads += plan->shards[index]->graph_count;
     close_source(&from);
     return status;
@@ -118,11 +123,13 @@ static bool is_compiled(npu_provider *provider, npu_digest key) {
 }
 
 // Loads none unless all are there, since the compiler may need the memory.
-static npu_status load_wanted_shards(npu_provider *provider, npu_plan *plan, npu_digest *useless) {
+static npu_status load_wanted_shards(npu_provider *provider, const npu_order *request, npu_plan *plan,
+                                     npu_digest *useless) {
+    NPU_TRY(room_check_device(&provider->cache, request, plan));
     for (size_t i = 0; i < plan->shard_count; i++)
         if (needs_loading(provider, plan, i) && !is_compiled(provider, plan->about[i].content)) return missing();
     for (size_t i = 0; i < plan->shard_count; i++) {
-        npu_status status = needs_loading(provider, plan, i) ? load_shard(provider, plan, i) : NPU_OK;
+        npu_status status = needs_loading(provider, plan, i) ? load_shard(provider, request, plan, i) : NPU_OK;
         if (!status) continue;
         *useless = plan->about[i].content;
         return status;
@@ -137,8 +144,8 @@ npu_status loading_load(npu_provider *provider, const npu_order *request, npu_pl
     // Loading one can close another, which spilled into the buffer of one that had to go.
     for (size_t round = 0; !plan_is_loaded(provider->runtime, plan, &request->want); round++) {
         if (round > plan->shard_count)
-            return npu_fail("this model's graphs do not fit the NPU together. Offload fewer layers.");
-        NPU_TRY(load_wanted_shards(provider, plan, useless));
+            return npu_fail_as(NPU_NO_ROOM, "this model's graphs do not fit the NPU together.");
+        NPU_TRY(load_wanted_shards(provider, request, plan, useless));
     }
     return NPU_OK;
 }

@@ -1,4 +1,6 @@
 // Gives a compile request its plan: from memory, else from the cache or a bundle, else from the compiler.
+#include <stdlib.h>
+
 #include "compiler/identity.h"
 #include "compiler/loading.h"
 #include "compiler/waiting.h"
@@ -101,4 +103,6 @@ npu_status provider_compile(npu_provider *provider, const npu_order *request, np
 void provider_forget(npu_provider *provider, npu_bytes bytes) {
     tasks_cancel_readers(&provider->tasks, bytes);
     provider->prepared.count = 0;
+    free(provider->fit); // there may be room now
+    provider->fit = NULL;
 }

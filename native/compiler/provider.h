@@ -18,7 +18,7 @@ typedef struct npu_provider {
     npu_failures failures;
     enum { AUDIENCE_UNKNOWN, AUDIENCE_CHAT, AUDIENCE_OTHER } audience; // these two decide GGML_NPU_COMPILE=auto
     bool has_large_model;
-    struct npu_fit *fit;      // see backend/fit.h
+    struct npu_fit *fit;      // see placement/fit.h
 } npu_provider;
 
 typedef enum {

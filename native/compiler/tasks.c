@@ -251,7 +251,8 @@ static npu_status list_jobs(npu_task *task, npu_plan *plan, npu_bytes note) {
         task->is_missing[i] = npu_same(shard->content, task->rejected) || !is_compiled(task, shard->content);
         if (task->is_missing[i]) count++, ms += shard->job_ms;
     }
-    if (!count) return NPU_OK;
+    // A plan that does not fit is delivered with no shards, and loading it tells why.
+    if (!count || room_check_device(tasks->cache, &task->order, plan)) return NPU_OK;
     NPU_TRY(room_check(tasks->cache, &task->order, plan, task->is_missing));
     // Trimming the cache for the last shards would remove the first.
     task->keeps_shards = !tasks->cache->bundle.role && size > settings->cache_mb << 20;

@@ -8,19 +8,28 @@ static npu_status load(const npu_device *device, const qnn_config **options, npu
     qnn_error error = device->api->context_from_binary(device->backend, device->handle, options, binary.data,
                                                        binary.size, handle, profile);
     if (error) *handle = NULL;
-    return qnn_check(error, "load it");
+    npu_status status = qnn_check(error, "load it");
+    // A further protection domain that does not open is reported as this, or as a want of memory.
+    return QNN_CODE(error) == QNN_CANNOT_MAP ? npu_fail_as(NPU_NO_MEMORY, "%s", status->message) : status;
 }
 
-// Graphs run one at a time, so contexts can spill into one buffer. Their leader brings it.
-static npu_status load_in_group(const npu_device *device, npu_bytes binary, void *profile, npu_context *context) {
-    npu_context *leader = device->contexts;
-    while (leader && (leader->leader != leader || leader->spill_size < context->spill_size)) leader = leader->next;
-    if (!leader) leader = context;
+static npu_status load_behind(const npu_device *device, npu_context *leader, npu_bytes binary, void *profile,
+                              npu_context *context) {
     qnn_htp_context_option shared = {QNN_HTP_SPILL_GROUP, leader->handle, leader->spill_size, {0}};
     const qnn_config *options[] = {&(qnn_config){.custom = &shared}, NULL};
     NPU_TRY(load(device, options, binary, profile, &context->handle));
     context->leader = leader;
     return NPU_OK;
+}
+
+// Graphs run one at a time, so contexts can spill into one buffer. Their leader brings it. That buffer lies in one
+// protection domain, so a context for which that has no room starts a group of its own.
+static npu_status load_in_group(const npu_device *device, npu_bytes binary, void *profile, npu_context *context) {
+    npu_context *leader = device->contexts;
+    while (leader && (leader->leader != leader || leader->spill_size < context->spill_size)) leader = leader->next;
+    npu_status status = load_behind(device, leader ? leader : context, binary, profile, context);
+    if (!leader || !status || status->code == NPU_RESTARTED) return status;
+    return load_behind(device, context, binary, profile, context);
 }
 
 npu_status context_open(npu_device *device, npu_bytes binary, uint64_t spill_size, void *profile,
@@ -32,8 +41,9 @@ npu_status context_open(npu_device *device, npu_bytes binary, uint64_t spill_siz
     bool shares = spill_size && device->has_fastrpc && !device->refuses_groups;
     npu_status status = shares ? load_in_group(device, binary, profile, context) : NPU_OK;
     if (!shares || (status && status->code != NPU_RESTARTED)) {
+        bool lacks_room = npu_is(status, NPU_NO_MEMORY);
         status = load(device, NULL, binary, profile, &context->handle);
-        device->refuses_groups |= shares && !status;
+        device->refuses_groups |= shares && !status && !lacks_room;
     }
     if (!status) device->contexts = context;
     if (!device->contexts) power_release(device);

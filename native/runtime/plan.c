@@ -134,7 +134,7 @@ static bool fits(const npu_shard *shard, const wire_call *call, const npu_ports 
 // QNN takes one mem handle for each address in a context, and each window sees a cache at another size.
 static void follow_window(npu_shard *shard, const npu_program *program) {
     if (!memcmp(shard->last.windows, program->bucket.windows, sizeof shard->last.windows)) return;
-    handles_forget(program->ports.device, shard->context.handle, NULL);
+    handles_forget_tensors(program->ports.device, shard->context.handle);
     shard->last = program->bucket;
 }
 

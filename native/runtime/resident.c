@@ -60,12 +60,53 @@ void resident_drop(npu_runtime *runtime, const void *owner) {
         if (!owner || PLANS.items[i]->name.owner == owner) drop_at(runtime, i);
 }
 
-// Whether it is the latest shape of another part of the model that `current` belongs to.
-static bool is_running(const npu_runtime *runtime, const npu_plan *plan, const npu_plan *current) {
-    if (plan->name.runner != current->name.runner || !plan->name.owner) return false;
+void resident_drop_weights(npu_runtime *runtime, npu_digest weights) {
+    for (size_t i = PLANS.count; i-- > 0;)
+        if (npu_same(PLANS.items[i]->name.weights, weights)) drop_at(runtime, i);
+}
+
+// Whether it is the latest shape of a part of a model.
+static bool is_latest(const npu_runtime *runtime, const npu_plan *plan) {
+    if (!plan->name.owner) return false;
     for (size_t i = 0; i < PLANS.count; i++)
         if (npu_same(PLANS.items[i]->name.weights, plan->name.weights) && PLANS.items[i]->used > plan->used) return false;
     return true;
+}
+
+static bool is_running(const npu_runtime *runtime, const npu_plan *plan, const npu_plan *current) {
+    return plan->name.runner == current->name.runner && is_latest(runtime, plan);
+}
+
+static npu_demand loaded_of(const npu_plan *plan) {
+    npu_demand demand = {0};
+    for (size_t i = 0; i < plan->shard_count; i++) {
+        const npu_shard *shard = plan->shards[i];
+        if (!shard->context.handle) continue;
+        demand = demand_sum(demand, (npu_demand){shard->size, shard->size, .spill = shard->context.spill_size});
+    }
+    return demand;
+}
+
+npu_demand resident_demand(const npu_runtime *runtime, npu_digest except) {
+    npu_demand demand = {0};
+    for (size_t i = 0; i < PLANS.count; i++) {
+        const npu_plan *plan = PLANS.items[i];
+        if (!npu_same(plan->name.weights, except) && is_latest(runtime, plan)) demand = demand_sum(demand, loaded_of(plan));
+    }
+    return demand;
+}
+
+npu_demand resident_other_splits(const npu_runtime *runtime, plan_name name, uint64_t *layers) {
+    npu_demand demand = {0};
+    *layers = 0;
+    for (size_t i = 0; i < PLANS.count; i++) {
+        const npu_plan *plan = PLANS.items[i];
+        if (plan->name.runner != name.runner || npu_same(plan->name.weights, name.weights)) continue;
+        if (!is_latest(runtime, plan) || !loaded_of(plan).graphs) continue;
+        demand = demand_sum(demand, loaded_of(plan));
+        *layers += plan->wire.layers;
+    }
+    return demand;
 }
 
 static bool drop_oldest(npu_runtime *runtime, const npu_plan *current, bool even_if_running) {

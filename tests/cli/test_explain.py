@@ -1,13 +1,17 @@
 """`ggml-npu explain`."""
 
+import contextlib
 import json
+import os
+import pty
 import re
 import subprocess
 import sys
 
 import gguf
 import pytest
-from support.places import environment
+from support.encoders import write_t5
+from support.places import COMMAND, environment
 
 from benchmarks.smollm2 import model_path
 
@@ -87,15 +91,47 @@ def test_weight_bytes_follow_ngl_and_ot(explain, tiny, tmp_path):
     assert report["memory"]["compiled_weights"] > 3 * report["weight_bytes"]["on_device"]
 
 
-def test_a_model_beyond_the_npus_address_space_does_not_fit(tiny):
-    program = (  # a model of the real limit's size would need as much memory here
-        "from ggml_npu import cli; from ggml_npu.tools import explain; "
-        "explain.NPU_LIMIT = 10**6; cli.main()"
-    )
-    command = [sys.executable, "-c", program, "explain", tiny()[0]]
-    variables = environment(cache=tiny()[0].parent)
-    text = subprocess.run(command, env=variables, capture_output=True, text=True, check=True).stdout
-    assert re.search(r"Fits +no: .* of the 1.00 MB .* Lower --context", text)
+def test_the_verdict_comes_first_and_gives_the_flags(cli, explain, tiny):
+    path = tiny(types=("Q4_0",))[0]
+    lines = cli("explain", path, "--soc", "X Elite").stdout.splitlines()
+    assert [line[2:14].strip() for line in lines[1:5]] == ["Fits", "RAM", "Worth using", "Flags"]
+    assert re.search(r"yes: .* in 1 of the NPU's 4 protection domains of 3,000 MB", lines[1])
+    assert "yes: the NPU does 100% of a prefill's" in lines[3] and "--weights int4" in lines[4]
+    verdict = explain(path, "--soc", "X Elite", "-ot", "ffn=CPU", "-fa", "off")["verdict"]
+    assert verdict["prefill_share"] == pytest.approx(80_448 / 172_608)
+    assert not verdict["is_worthwhile"]
+    assert [each["flag"] for each in verdict["flags"]] == ["--weights int4", "-fa on"]
+
+
+def test_like_splits_are_one_line_and_a_models_text_stays_text(cli, tiny):
+    path = tiny(layers=6, name="a\x1b[2J[red]b")[0]
+    text = cli("explain", path, "--cpu-ops", "SWIGLU").stdout
+    assert text.startswith("a?[2J[red]b: ")
+    assert re.search(r"SWIGLU +6 nodes in layers 0-5: ", text)
+    assert re.search(r"CPU +6 times 1 node in layers 0-5: ffn_swiglu-N\n", text)
+    assert re.search(r"QNN-HTP +4 times \d+ nodes in layers 0-3: ", text)
+
+
+def test_both_halves_of_a_model_with_an_encoder_are_explained(explain, tmp_path):
+    write_t5(path := tmp_path / "t5.gguf")
+    found = explain(path)
+    halves = found, found["encoder"]
+    assert all(half["nodes"]["share"] > 0.9 for half in halves)
+    on_device = sum(half["weight_bytes"]["on_device"] for half in halves)
+    assert found["compiling"]["shards"] >= 2
+    assert found["memory"]["compiled_weights"] > 0.45 * on_device  # F32 becomes fp16
+
+
+def test_a_terminal_is_shown_each_stage(tiny, tmp_path):
+    ours, theirs = pty.openpty()
+    variables = environment(cache=tmp_path, TERM="xterm", COLUMNS=100)
+    with subprocess.Popen([COMMAND, "explain", tiny()[0]], env=variables, stderr=theirs):
+        os.close(theirs)
+        shown = b""
+        with contextlib.suppress(OSError), open(ours, "rb", buffering=0) as terminal:
+            while more := terminal.read(4096):
+                shown += more
+    assert re.search(rb"(?s)loading the model.*placing its nodes.*planning its graphs", shown)
 
 
 @pytest.mark.parametrize(
@@ -117,4 +153,4 @@ def test_wrong_usage(cli, tiny, arguments, status, words):
 def test_a_damaged_model_is_named(cli, tiny, tmp_path):
     (path := tmp_path / "cut.gguf").write_bytes(tiny()[0].read_bytes()[:20000])
     result = cli("explain", path)
-    assert result.returncode == 1 and "download it again" in result.stderr
+    assert result.returncode == 1 and "Download it again" in result.stderr

@@ -1,4 +1,4 @@
-"""The weights are held once, and what cannot fit is refused before it is compiled."""
+"""The weights are held once, and what cannot fit is known before it is compiled."""
 
 import ctypes as c
 import json
@@ -73,15 +73,55 @@ def test_the_default_context_fits(cli, tiny, machine, tmp_path, free_mb):
     assert json.loads(stats.read_text())["dispatches"] >= 2
 
 
-def test_what_cannot_fit_is_refused_before_compiling(cli, tiny, machine, tmp_path):
+def test_fit_counts_weights_as_they_are_compiled(cli, tiny, machine, tmp_path):
+    """QNN-CPU holds these 17 MB as 62. Beside a job's half and --fit's margin, 40 MB are free."""
+    program, stats = llama_cpp("bin/llama-completion"), tmp_path / "stats"
+    arguments = ["-m", tiny(**WIDE)[0], "-p", "a", "-n", 2, "--ignore-eos", "-c", 256, "-ub", 8]
+    small = {"LD_PRELOAD": machine, "STANDIN_MEMORY_MB": 2 * (1024 + 40), "STANDIN_TOTAL_MB": 54}
+    result = cli("exec", program, *arguments, "-v", device="cpu", stats=stats, **small)
+    assert result.returncode == 0, result.stderr
+    assert 1 < int(re.findall(r"offloaded (\d+)/5 layers", result.stderr)[-1]) < 5
+    counts = json.loads(stats.read_text())
+    assert (counts["dispatches"] >= 2, counts["cpu_splits"]) == (True, 0)
+
+
+@pytest.mark.parametrize("flash", [True, False], ids=["flash", "plain"])
+def test_the_layers_that_fit_stay_on_the_device(start, tiny, machine, flash):
+    """The machine has room for 3 MB of the model's 6.6."""
+    host, paths = start(LD_PRELOAD=machine, STANDIN_TOTAL_MB=4), tiny(layers=8, hidden=640)
+    result = host(llama.compare_script, paths, llama.lengths(5, 1, 40, 1), True, flash=flash)
+    assert result.error <= llama.TOLERANCE["cpu"]
+    assert (result.counts["dispatches"], result.counts["cpu_splits"]) == (4, 4)
+    assert result.counts["compiles"] == 3  # for the layers that fit, and for every length
+    assert re.findall(r"room for 3 MB of graphs. It would fit with (.*?)\.", host.stderr) == [
+        "-ngl 4"
+    ]
+
+
+def test_a_cached_plan_counts_together_with_those_that_are_loaded(start, tiny, machine):
+    def beside(first, second):
+        with llama.load(first) as model:
+            llama.step(model, [1])
+            return llama.compare(second, [[1]], stands_in=True)
+
+    first, second = (tiny(layers=4, hidden=640, seed=seed) for seed in (0, 1))
+    host = start(LD_PRELOAD=machine, STANDIN_TOTAL_MB=7)
+    assert host(llama.compare, second, [[1]]).counts["cpu_splits"] == 0
+    result = host(beside, first[0], second)
+    assert result.error <= llama.TOLERANCE["cpu"]
+    assert (result.counts["dispatches"], result.counts["cpu_splits"]) == (1, 1)
+    assert host.stderr.count("beside the 4 MB that are loaded") == 1
+
+
+def test_what_cannot_be_compiled_is_told_before_compiling(cli, tiny, machine, tmp_path):
     def run(*arguments, **settings):
         model = tiny(layers=8, hidden=640)[0]
-        settings |= {"LD_PRELOAD": machine, "device": "cpu", "context_mb": 1}
+        settings |= {"LD_PRELOAD": machine, "device": "cpu", "context_mb": 1, "check": "fail"}
         return cli("run", model, "-p", "a", "-n", 1, "-c", 256, *arguments, **settings)
 
     assert_one_message(run(STANDIN_MEMORY_MB=100), 1, "MB of memory", "100 MB are free")
     refused = run(STANDIN_DISK_MB=4)
-    assert_one_message(refused, 1, "need 7 MB", "4 MB are free")
+    assert_one_message(refused, 1, "need 8 MB", "4 MB are free")
     assert not list(tmp_path.rglob("*.graph"))
     assert (
         run(*re.search(r"(-ngl) (\d+)", refused.stderr).groups(), STANDIN_DISK_MB=4).returncode == 0
@@ -92,5 +132,8 @@ def test_what_the_npu_cannot_map_is_refused_with_a_context_that_fits(cli, tiny, 
     refused = cli("compile", tiny(**LONG)[0], "-c", 131072, "-o", tmp_path / "bundle")
     assert (refused.returncode, "4096 MB for its cache" in refused.stderr) == (1, True)
     cells = int(re.search(r"fit with -c (\d+) or -ngl 2\.", refused.stderr)[1])
-    assert 3500 < cells / 32 < 3584
+    assert 3000 < cells / 32 < 3200
+    explained = cli("explain", tiny(**LONG)[0], "-c", 131072).stdout
+    assert re.search(r"no: .* 4,096 MB for its cache .* fit with -c \d+ or -ngl 2\.", explained)
+    assert int(re.search(r"Flags +-c (\d+)", explained)[1]) == pytest.approx(cells, rel=0.01)
     assert not list(tmp_path.rglob("*.graph"))

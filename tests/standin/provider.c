@@ -1,5 +1,5 @@
-// A stand-in for what QNN lacks on x86: shared memory, a chip to detect, spill-fill groups and
-// restarts. It wraps the real HTP library that STANDIN_REAL_QNN names, and all computing stays there.
+// A stand-in for what QNN lacks on x86: shared memory, a chip to detect, spill-fill groups, protection
+// domains and restarts. It wraps the real HTP library that STANDIN_REAL_QNN names, and all computing stays there.
 //
 // It reads QNN's structures by byte offset, so that it does not share a mistake with the plugin.
 #define _GNU_SOURCE
@@ -60,6 +60,53 @@ void *standin_any_context(void) { return graphs[0].context; }
 
 static uint64_t reject(uint64_t code, const char *why) { return standin_violation(why), code; }
 
+// Protection domains. Each holds contexts, their spill-fill buffers, and the whole of any allocation that one of them
+// has a handle into. STANDIN_DOMAIN_KB is the size of each, and STANDIN_FAIL_DOMAIN the error of opening a further one.
+
+enum { DOMAINS = 4, DOMAIN_KB = 3506 << 10, CANNOT_MAP = 8003 };
+
+static struct {
+    void *context;
+    uint64_t size;
+    int domain;
+} placed[MOST];
+
+static int place_of(const void *context) {
+    int i = 0;
+    while (placed[i].context != context) i++;
+    return i;
+}
+
+static int is_mapped(int domain, const standin_allocation *allocation, const registration *end) {
+    for (const registration *each = registrations; each < end; each++)
+        if (each->context && each->allocation == allocation && placed[place_of(each->context)].domain == domain) return 1;
+    return 0;
+}
+
+static uint64_t used_of(int domain) {
+    uint64_t used = 0;
+    for (int i = 0; i < MOST; i++) {
+        const registration *each = &registrations[i];
+        if (placed[i].context && placed[i].domain == domain) used += placed[i].size;
+        if (each->context && placed[place_of(each->context)].domain == domain && !is_mapped(domain, each->allocation, each))
+            used += each->allocation->size;
+    }
+    return used;
+}
+
+static int has_room(int domain, uint64_t size) {
+    const char *kb = getenv("STANDIN_DOMAIN_KB");
+    return used_of(domain) + size <= (uint64_t)(kb ? atol(kb) : DOMAIN_KB) << 10;
+}
+
+// A member of a spill-fill group lies with the first. Any other context goes into the first domain that has room.
+static uint64_t choose_domain(const void *first, uint64_t size, int *domain) {
+    *domain = first ? placed[place_of(first)].domain : 0;
+    while (!first && *domain < DOMAINS && !has_room(*domain, size)) ++*domain;
+    if (*domain == DOMAINS || !has_room(*domain, size)) return NO_MEMORY;
+    return *domain && !used_of(*domain) ? (uint64_t)standin_fault("domain") : 0;
+}
+
 static uint64_t register_one(void *context, const void *descriptor, void **handle) {
     uint32_t rank = AT(uint32_t, descriptor, 0), data_type = AT(uint32_t, descriptor, 24);
     const uint32_t *dimensions = AT(const uint32_t *, descriptor, 8);
@@ -75,9 +122,12 @@ static uint64_t register_one(void *context, const void *descriptor, void **handl
         return reject(INVALID_ARGUMENT, "the size is not the whole allocation's");
     if (!size || offset + size > allocation->size) return reject(INVALID_ARGUMENT, "out of bounds");
 
+    int domain = placed[place_of(context)].domain;
+    if (!is_mapped(domain, allocation, registrations + MOST) && !has_room(domain, allocation->size)) return CANNOT_MAP;
+
     registration *slot = NULL;
     for (registration *each = registrations; each < registrations + MOST; each++) {
-        if (!each->context) slot = each;
+        if (!each->context) slot = slot ? slot : each;
         else if (each->context == context && each->allocation == allocation && each->offset == offset)
             return reject(ALREADY_REGISTERED, "registered twice");
     }
@@ -122,26 +172,37 @@ static uint64_t fault(const char *call) {
 
 static void *joining; // the first of the group of the context that was loaded last
 
-static uint64_t join_group(const void *option) {
+static uint64_t join_group(const void *option, uint64_t *size) {
     const void *custom = AT(void *, option, 8);
     if (AT(uint32_t, option, 0) != 0 || AT(uint32_t, custom, 0) != 2) return reject(5010, "no spill-fill group");
     joining = AT(void *, custom, 8);
     if (joining && !is_loaded(joining)) return reject(5010, "a group whose first context is gone");
     if (!joining) *standin_counter("spill-fill bytes") = (long)AT(uint64_t, custom, 16);
-    ++*standin_counter(joining ? "groups joined" : "groups");
+    if (!joining) *size += AT(uint64_t, custom, 16);
     return 0;
 }
 
-static uint64_t context_from_binary(void *a, void *b, void **options, void *d, void *e, void *f, void *g) {
+static uint64_t context_from_binary(void *a, void *b, void **options, void *d, void *binary_size, void **context, void *g) {
     uint64_t error = fault("contextCreateFromBinary");
     const char *room = getenv("STANDIN_MOST_CONTEXTS");
     long loaded = *standin_counter("contexts") - *standin_counter("contexts freed");
     if (!error && room && loaded >= atol(room)) error = NO_MEMORY;
     joining = NULL;
-    if (!error && options && !getenv("STANDIN_REAL_GROUPS")) error = join_group(options[0]), options = NULL;
-    if (!error) error = real[CONTEXT_FROM_BINARY](a, b, options, d, e, f, g);
-    *standin_counter("contexts") += !error;
-    return error;
+    uint64_t size = (uintptr_t)binary_size;
+    int domain = 0, is_in_group = options && !getenv("STANDIN_REAL_GROUPS");
+    if (!error && is_in_group) error = join_group(options[0], &size);
+    if (!error) error = choose_domain(joining, size, &domain);
+    if (!error) error = real[CONTEXT_FROM_BINARY](a, b, is_in_group ? NULL : options, d, binary_size, context, g);
+    if (error) return error;
+
+    int place = place_of(NULL);
+    placed[place].context = *context;
+    placed[place].size = size;
+    placed[place].domain = domain;
+    if (domain >= *standin_counter("domains")) *standin_counter("domains") = domain + 1;
+    if (is_in_group) ++*standin_counter(joining ? "groups joined" : "groups");
+    ++*standin_counter("contexts");
+    return 0;
 }
 
 static uint64_t graph_retrieve(void *context, void *name, void **graph) {
@@ -156,6 +217,7 @@ static uint64_t context_free(void *context, void *profile) {
     for (int i = 0; i < MOST; i++) {
         if (registrations[i].context == context) standin_violation("a context freed before its handles");
         if (graphs[i].context && graphs[i].first == context) standin_violation("a group outlives its first context");
+        if (placed[i].context == context) placed[i].context = NULL;
         if (graphs[i].context == context) graphs[i].graph = graphs[i].context = NULL;
     }
     ++*standin_counter("contexts freed");

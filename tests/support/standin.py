@@ -10,6 +10,7 @@ COUNTERS = (
     *("allocations", "frees", "registrations", "deregistrations", "contexts", "contexts freed"),
     *("violations", "bytes by handle", "bytes by client buffer"),
     *("voters", "corner", "scaling", "polling", "groups", "groups joined", "spill-fill bytes"),
+    "domains",
 )
 
 

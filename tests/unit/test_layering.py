@@ -16,8 +16,8 @@ ORDER = [
     *("partition", "emulator", "cache", "runtime", "compiler", "library", "host", "tools", "cli"),
 ]
 C_ORDER = [
-    *("base", "qnn", "runtime", "cache", "compiler", "ggml", "batch", "check", "backend"),
-    *("library", "preload"),
+    *("base", "qnn", "runtime", "cache", "compiler", "ggml", "batch", "check", "placement"),
+    *("backend", "library", "preload"),
 ]
 NATIVE = ROOT / "native"
 PACKAGE = ROOT / "ggml_npu"

@@ -1,4 +1,7 @@
-"""Mixtures of experts. A constant stack takes one form for all lengths, which graphs then share."""
+"""Mixtures of experts, one op at a time. On HTP, mixture.py takes most prefills as whole blocks.
+
+Here a constant stack takes one form for all lengths, which graphs then share.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
