@@ -82,15 +82,8 @@ def write_llama(
     writer.add_name(title)
     kinds = gguf.LlamaFileType
     writer.add_file_type(kinds.MOSTLY_Q4_0 if is_quantized and not expanded else kinds.ALL_F32)
-    writer.add_context_length(config["max_position_embeddings"])
-    writer.add_embedding_length(config["hidden_size"])
-    writer.add_feed_forward_length(config["intermediate_size"])
-    writer.add_block_count(config["num_hidden_layers"])
-    writer.add_head_count(config["num_attention_heads"])
-    writer.add_head_count_kv(config["num_key_value_heads"])
-    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
-    writer.add_rope_freq_base(config["rope_theta"])
-    _add_tokenizer(writer, source, config)
+    describe_llama(writer, config)
+    add_tokenizer(writer, source, config)
 
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     head_size = config["hidden_size"] // config["num_attention_heads"]
@@ -99,7 +92,7 @@ def write_llama(
         assert name, f"{original} has no name in GGUF"
         data = stored.astype(np.float32)
         if name.endswith(("attn_q.weight", "attn_k.weight")):
-            data = _pair_neighbours(data, head_size)
+            data = pair_neighbours(data, head_size)
         # 4 bits would harm the output matrix most, which may also be the embedding.
         type = Type.F32 if data.ndim == 1 else Type.Q4_0 if name.startswith("blk.") else Type.Q8_0
         data = gguf.quantize(data, type := type if is_quantized else Type.F32)
@@ -109,6 +102,17 @@ def write_llama(
     finish(writer)
 
 
+def describe_llama(writer: gguf.GGUFWriter, config: dict[str, Any]) -> None:
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_head_count_kv(config["num_key_value_heads"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+
+
 def finish(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
@@ -116,13 +120,15 @@ def finish(writer: gguf.GGUFWriter) -> None:
     writer.close()
 
 
-def _pair_neighbours(weight: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:
+def pair_neighbours(weight: NDArray[np.float32], head_size: int) -> NDArray[np.float32]:
     """The checkpoint turns channel i with i + half a head; llama.cpp turns neighbours."""
     halves = weight.reshape(-1, 2, head_size // 2, weight.shape[1])
     return halves.swapaxes(1, 2).reshape(weight.shape)
 
 
-def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]) -> None:
+def add_tokenizer(
+    writer: gguf.GGUFWriter, source: Path, config: dict[str, Any], splitter: str = "smollm"
+) -> None:
     tokenizer = json.loads((source / "tokenizer.json").read_bytes())
     added = {token["content"]: token["id"] for token in tokenizer["added_tokens"]}
     vocabulary = tokenizer["model"]["vocab"] | added
@@ -131,7 +137,7 @@ def _add_tokenizer(writer: gguf.GGUFWriter, source: Path, config: dict[str, Any]
     tokens = sorted(vocabulary, key=vocabulary.get)
     kinds = gguf.TokenType
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(splitter)
     writer.add_token_list(tokens)
     writer.add_token_types([kinds.CONTROL if t in special else kinds.NORMAL for t in tokens])
     merges = tokenizer["model"]["merges"]

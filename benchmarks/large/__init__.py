@@ -1,0 +1,1 @@
+"""Large models and mixtures of experts."""
