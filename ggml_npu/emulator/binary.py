@@ -7,7 +7,7 @@ import hashlib
 import json
 import struct
 from collections.abc import Mapping, MutableMapping
-from dataclasses import astuple, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from ggml_npu.errors import NpuError
 from ggml_npu.ir.graph import Array, Channels, Graph, Op, Value
 from ggml_npu.ir.quantization import Quantization
 
-_VERSION = 1
+_VERSION = 2
 _HEADER = struct.Struct("<QQ")  # the version, and the size of the JSON
 
 
@@ -34,13 +34,12 @@ def write(graphs: Mapping[str, Graph]) -> bytes:
         return [array.dtype.name, array.shape, size - array.nbytes]
 
     def describe(value: Value) -> dict[str, Any]:
-        quantization = value.quantization and astuple(value.quantization)
         about: dict[str, Any] = {"shape": value.shape, "dtype": value.dtype.name}
-        about["quantization"] = quantization
+        about["quantization"] = value.quantization and vars(value.quantization)
         if not value.load:
             return about
         parts = _parts(value)
-        digest = hashlib.blake2b(repr((about, [part.shape for part in parts])).encode())
+        digest = hashlib.sha256(repr((about, [part.shape for part in parts])).encode())
         for part in parts:
             digest.update(np.ascontiguousarray(part).view(np.uint8).data)
         if value.blocks:  # HTP expands packed weights to fp16
@@ -69,28 +68,22 @@ def write(graphs: Mapping[str, Graph]) -> bytes:
 
 
 def _parts(value: Value) -> tuple[Array, ...]:
-    """A constant's data. For a quantised one, `(data + offsets) * scales` is what it stands for."""
+    """A constant's data. For a packed weight, `(data + offsets) * scales` is what it stands for."""
     assert value.load
     data = np.asarray(value.load(), value.dtype).reshape(value.shape)
     if blocks := value.blocks:
         pairs = np.asarray(blocks.load_pairs(), np.float32).reshape(-1, 2)
         return data.reshape(-1, blocks.size), pairs[:, 1:], pairs[:, :1]
-    if channels := value.channels:
+    if (channels := value.channels) and channels.load_multiples:
         count = value.shape[-1]
-        scales = np.asarray(channels.load_scales(), np.float32)
-        if channels.load_multiples:
-            multiples = channels.load_multiples().astype(np.int8).reshape(count, -1)
-            scales = multiples.T[:, None] * scales
-            data = data.reshape(-1, channels.block, count)
-        return data, np.zeros(1, np.float32), scales
-    if value.quantization:
-        scale, offset = numbers.scale_and_offset(value.quantization, data.ndim)
-        return data, offset, scale
+        multiples = channels.load_multiples().astype(np.int8).reshape(count, -1).T.copy()
+        steps = data.reshape(-1, channels.block, count) * multiples[:, None]  # from -128 to 120
+        return (steps.reshape(value.shape),)
     return (data,)
 
 
 def read(binary: memoryview, constants: MutableMapping[str, Array]) -> dict[str, Graph]:
-    """Constants load as the numbers that they stand for, once for all who share `constants`."""
+    """Constants load as `numbers` holds them, once for all who share `constants`."""
     version, length = _HEADER.unpack_from(binary)
     if version != _VERSION:
         raise NpuError("it was compiled for another version of the emulator. Compile it again.")
@@ -102,17 +95,17 @@ def read(binary: memoryview, constants: MutableMapping[str, Array]) -> dict[str,
 
     def expand(about: dict[str, Any], like: Value) -> Array:
         data, *encoding = (array_at(*place) for place in about["parts"])
-        if not encoding:
-            return numbers.decode(data.copy(), like)
-        offsets, scales = encoding
-        real: Array = data.astype(np.float32)
-        real += offsets
-        real *= scales
-        return (numbers.to_half(real) if like.dtype.kind == "f" else real).reshape(like.shape)
+        if encoding:
+            real: Array = data + encoding[0]
+            real *= encoding[1]
+            return numbers.round_to_half(real).reshape(like.shape)
+        if like.dtype == np.int8 and not numbers.offset_of(like).any():
+            return data.copy()  # a weight's steps take a quarter of the memory like this
+        return numbers.decode(data, like)
 
     def value_of(about: dict[str, Any]) -> Value:
         shape, dtype = tuple(about["shape"]), np.dtype(about["dtype"])
-        quantization = Quantization(*about["quantization"]) if about["quantization"] else None
+        quantization = Quantization(**about["quantization"]) if about["quantization"] else None
         value = Value(shape, dtype, quantization=quantization)
         if "parts" not in about:
             return value

@@ -121,7 +121,7 @@ def divide(a: Array, b: Array, shape: Shape) -> Array:
 
 @computes("ReluMinMax")
 def clamp(x: Array, min_value: float, max_value: float, shape: Shape) -> Array:
-    return np.asarray(np.clip(x, min_value, max_value))
+    return np.asarray(x.clip(min_value, max_value))
 
 
 # Along an axis
@@ -154,6 +154,12 @@ def softmax(x: Array, shape: Shape, axis: int = -1) -> Array:
     return terms
 
 
+@computes("MaskedSoftmax")
+def masked_softmax(x: Array, mask: Array, shape: Shape, axis: int = -1) -> Array:
+    """It is no op of QNN's, but what HTP makes of several: see fusions.py."""
+    return np.asarray(softmax(x + mask, shape, axis))
+
+
 @computes("RmsNorm")
 def rms_norm(
     x: Array, gain: Array, *bias: Array, epsilon: float, axes: Sequence[int], shape: Shape
@@ -179,15 +185,25 @@ def l2_norm(x: Array, epsilon: float, axis: int, shape: Shape) -> Array:
 # Matmuls and convolutions
 
 MATMULS = ("FullyConnected", "MatMul", "Conv2d", "DepthWiseConv2d", "TransposeConv2d")
+_PIECE = 1 << 20  # weights
 
 
 def _plus(x: Array, bias: Sequence[Array]) -> Array:
     return x + bias[0] if bias else x
 
 
+def _product(a: Array, b: Array) -> Array:
+    """A weight in bytes becomes float32 in pieces that fit the processor's cache."""
+    if b.dtype != np.int8:
+        return np.asarray(a @ b)
+    width = max(_PIECE // b.shape[-2], 256)
+    pieces = (b[..., at : at + width].astype(np.float32) for at in range(0, b.shape[-1], width))
+    return np.concatenate([a @ piece for piece in pieces], -1)
+
+
 @computes("FullyConnected")
 def fully_connected(x: Array, weight: Array, *bias: Array, shape: Shape) -> Array:
-    return _plus(x.reshape(-1, weight.shape[1]) @ weight.T, bias)
+    return _plus(_product(x.reshape(-1, weight.shape[1]), weight.T), bias)
 
 
 @computes("MatMul")
@@ -196,7 +212,7 @@ def matmul(
 ) -> Array:
     a = a.swapaxes(-1, -2) if transpose_in0 else a
     b = b.swapaxes(-1, -2) if transpose_in1 else b
-    return np.asarray(a @ b)
+    return _product(a, b)
 
 
 def _taps(
@@ -226,7 +242,7 @@ def _convolution(product: Function) -> Function:
     return convolve
 
 
-OPS["Conv2d"] = _convolution(np.matmul)
+OPS["Conv2d"] = _convolution(_product)
 OPS["DepthWiseConv2d"] = _convolution(np.multiply)
 
 

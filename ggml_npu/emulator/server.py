@@ -30,11 +30,17 @@ class Server:
         self._contexts: dict[int, dict[str, Program]] = {}
         # Each KV bucket has contexts of its own, and all of them hold the same weights.
         self._constants: WeakValueDictionary[str, Array] = WeakValueDictionary()
+        self._inputs: Array = np.empty(0, np.uint8)  # kept, since new memory is slow to touch
 
     def serve(self) -> None:
+        header = np.empty(_REQUEST.size, np.uint8)
         while True:
-            kind, context, name, size = _REQUEST.unpack(self._read(_REQUEST.size).data)
-            body = self._read(size)
+            kind, context, name, size = _REQUEST.unpack(self._read(header).data)
+            if kind == _Kind.RUN and size > self._inputs.size:
+                self._inputs = np.empty(size, np.uint8)
+            body = self._read(
+                self._inputs[:size] if kind == _Kind.RUN else np.empty(size, np.uint8)
+            )
             try:
                 self._reply(self._answer(kind, context, name.split(b"\0")[0].decode(), body))
             except Exception as error:
@@ -55,10 +61,9 @@ class Server:
             start += value.nbytes
         return program.run(inputs)
 
-    def _read(self, size: int) -> Array:
-        data = np.empty(size, np.uint8)
+    def _read(self, data: Array) -> Array:
         done = 0
-        while done < size:
+        while done < data.size:
             received = self._plugin.readinto(data[done:].data)
             if not received:
                 sys.exit()

@@ -86,6 +86,24 @@ class Case:
         about = {"stride": [1, 1], "pad_amount": NO_BORDER}
         return self.coded("Conv2d", self.q(), filters, shape=(1, 1, 8, 32), **about)
 
+    def masked_softmax(self):
+        """The range of the scores has no room for the 20, so only the fused op hides cells."""
+        shape = (1, 1, 32, 256)
+        scores, mask = self.q(shape), self.random.choice(np.uint16([0, 65535]), shape)
+        mask_codes = Quantization(100 / 65535, -65535)
+        zero = self.weight(np.uint16([65535]), mask_codes)
+        seen = self.op("ElementWiseEqual", [self.given(mask, mask_codes), zero], shape, np.bool_)
+        lowest = self.coded("ReduceMin", scores, shape=(1, 1, 32, 1), axes=[3], keep_dims=True)
+        gap = self.weight(np.uint16([0]), Quantization(20 / 65535, -65535))
+        below = self.coded("ElementWiseAdd", lowest, gap)
+        masked = self.coded("ElementWiseSelect", seen, scores, below, shape=shape)
+        return self.coded("Softmax", masked, codes=UNIT, axis=3)
+
+    def gathered_matmul(self):
+        table = self.weight(self.codes((4, 64, 32), 8)(), Quantization(2e-3))
+        matrix = self.gather(table, self.given(np.int32([2])), 0)
+        return self.coded("MatMul", self.q((1, 8, 64)), matrix, shape=(1, 8, 32))
+
     def norm(self, type, x, bias=1):
         gain, biases = self.w(64), self.weight(self.normal(64, bias))
         return self.op(type, [x, gain, biases], epsilon=1e-5, axes=[3])
@@ -211,6 +229,9 @@ QUANTISED = {
         type: lambda g, type=type: g.coded(type, g.q(), g.q(), codes=NARROW)
         for type in by_element("Add", "Subtract", "Multiply", "Maximum", "Minimum")
     },
+    "ElementWiseAdd of two scales": lambda g: g.coded("ElementWiseAdd", g.q(), g.q(codes=NARROW)),
+    "MaskedSoftmax": Case.masked_softmax,
+    "MatMul with a gathered matrix": Case.gathered_matmul,
     "Quantize": lambda g: g.coded("Quantize", g.x(), codes=NARROW),
     "Convert": lambda g: g.op("Convert", [g.q()], None, np.uint8, BYTES),
     "Concat": lambda g: g.coded("Concat", g.q(), g.q(codes=NARROW), shape=(1, 1, 16, 64), axis=2),
@@ -250,8 +271,11 @@ def on_both(build):
         model = g.build(build(g))
     with model:
         (simulated,) = model.infer(**g.inputs).values()
-    (graph,) = binary.read(memoryview(binary.write(compile.call_args.args[1])), {}).values()
-    (emulated,) = Program(graph).run([g.inputs[name] for name in g.inputs])
+    (built,) = (graphs := compile.call_args.args[1]).values()
+    (graph,) = binary.read(memoryview(binary.write(graphs)), {}).values()
+    program, inputs = Program(graph), [g.inputs[value.name] for value in built.inputs]
+    (emulated,) = program.run(inputs)
+    np.testing.assert_array_equal(program.run(inputs)[0], emulated)  # it spoils no constant
     (output,) = graph.outputs
     assert emulated.dtype == output.dtype
     plain = Value(output.shape, output.dtype)
@@ -282,7 +306,11 @@ def test_within_fp16s_error(host, name):
 def test_within_a_step(host, name):
     simulated, emulated = host(on_both, QUANTISED[name])
     assert np.ptp(simulated) > 100
-    assert abs(emulated - simulated).max() <= (3 if name in ("Sigmoid", "Tanh") else 1)
+    allowed = 3 if name in ("Sigmoid", "Tanh") else 1
+    if name == "MaskedSoftmax":  # its few cells have large shares, which show fp16's error
+        allowed += simulated * 2**-11
+        np.testing.assert_array_equal(emulated == 0, simulated == 0)
+    assert (abs(emulated - simulated) <= allowed).all()
     if name != "Sigmoid":  # rounding the wrong way is within a step too, but it adds up
         assert abs(np.mean(emulated - simulated)) < 0.1
 
@@ -298,11 +326,12 @@ def test_every_op_that_the_compiler_names_is_emulated():
     assert named - set(OPS) == {"CumulativeSum"}  # a workaround turns that into matmuls
 
 
+@pytest.mark.quick
 def test_rounding_by_bits_is_numpys():
     halves = np.arange(0x7C00, dtype=np.uint16).view(np.float16)
     exact, like = halves.astype(np.float32), Value(halves.shape, halves.dtype)
     ties = (exact[1:] + exact[:-1]) / 2
     for x in (exact, ties, np.nextafter(ties, 0), -np.nextafter(ties, np.inf)):
-        np.testing.assert_array_equal(numbers.to_half(x), x.astype(np.float16))
+        np.testing.assert_array_equal(numbers.round_to_half(x.copy()), x.astype(np.float16))
     np.testing.assert_array_equal(numbers.decode(-halves, like), -exact)
     np.testing.assert_array_equal(numbers.encode(-exact, like), -halves)
