@@ -99,6 +99,12 @@ def start(device: str | None = None) -> Device:
     return Device(os.fsdecode(name.value or b""), os.fsdecode(description.value or b""))
 
 
+def has_npu() -> bool:
+    """It starts no device, so the settings can still change."""
+    configure()
+    return bool(c.CFUNCTYPE(c.c_bool)(("npu_has_driver", library()))())
+
+
 def chip() -> Chip:
     configure()
     words = (c.c_uint64 * 5)()

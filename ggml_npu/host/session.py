@@ -137,6 +137,12 @@ class Session(Model):
             is_pooled = api.llama_pooling_type(handle) != api.LLAMA_POOLING_TYPE_NONE
         return bool((is_encoder or is_pooled) and not api.llama_model_is_diffusion(self.handle))
 
+    @cached_property
+    def cells(self) -> int:
+        """The most tokens that a context holds. It is 0 for a model with no memory."""
+        with self.open() as context:
+            return context.cells
+
     @property
     def longest_text(self) -> int:
         """The most tokens that it embeds at once."""

@@ -58,6 +58,9 @@ NPU_API const char *npu_cache_folder(void);
 // Starts "htp", "cpu", "gpu", or with NULL the device that the settings choose.
 NPU_API npu_status npu_start(const char *kind, const char **name, const char **description);
 
+// Whether this machine has the driver of an NPU. It starts no device, so the settings can still change.
+NPU_API bool npu_has_driver(void);
+
 NPU_API void npu_get_stats(wire_stats *stats);
 NPU_API void npu_get_estimate(wire_estimate *estimate);
 NPU_API void npu_get_cost(wire_cost *cost);

@@ -39,6 +39,11 @@ npu_status npu_start(const char *kind, const char **name, const char **descripti
     RETURN_LOCKED(start(runtime, kind, name, description));
 }
 
+bool npu_has_driver(void) {
+    LOCKED(skeletons_announce(runtime->settings.qnn_folder)); // FastRPC may read its variables as it loads
+    return rpcmem_open(&(npu_rpcmem){0});
+}
+
 static npu_status describe_chip(npu_runtime *runtime, npu_chip *chip) {
     npu_device *device;
     npu_status status = runtime_start(runtime, "htp", false, &device);

@@ -1,4 +1,4 @@
-"""The commands on models that embed, and with --mmproj."""
+"""The commands on models that embed or have an encoder, and with --mmproj."""
 
 import json
 import subprocess
@@ -6,8 +6,8 @@ import sys
 
 import pytest
 from support.commands import SHORT, assert_one_message
-from support.encoders import write_bert, write_projector
-from support.extensions import install
+from support.encoders import write_bert, write_projector, write_t5
+from support.extensions import WRONG, install
 from support.places import environment, llama_cpp, package_folder
 
 NO_PYTHON = {"python": "/nonexistent", "device": "cpu"}
@@ -28,6 +28,16 @@ def embed(layers):
 numpy.testing.assert_allclose(embed(-1), embed(0), atol=5e-3)
 assert ggml_npu.stats()["dispatches"]
 """
+
+
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def cli(cli, cache):
+    return lambda *arguments, **settings: cli(*arguments, **{"cache": cache} | settings)
 
 
 @pytest.fixture
@@ -84,6 +94,32 @@ def test_verify_names_the_wrong_node_of_an_embedding_model(report, bert, tmp_pat
     )
     assert found["first_bad_node"]["op"] == "GELU"
     assert found["cure"]["environment"] == {"GGML_NPU_CPU_OPS": "GELU"}
+
+
+def test_verify_compares_both_halves_of_a_t5_that_overflows(report, tmp_path):
+    gains = {"enc.blk.0.ffn_up.weight": 300, "enc.blk.0.ffn_down.weight": 1000}
+    t5 = write_t5(tmp_path / "t5.gguf", layers=1, gains=gains)
+    found = report("verify", t5, "--tokens", 9, "--decode", 2, "-c", 16, device="auto")
+    encoder = found["encoder"]
+    assert found["device"] == "NPU-Emulator" and found["dispatches"] and found["graphs"]
+    assert 1e-9 < found["mean_kld"] < found["kld_limit"] and not found["cpu_splits"]
+    assert encoder["exceeds_fp16"] and encoder["cpu_splits"] and not encoder["unchecked"]
+    assert 1e-8 < encoder["errors"]["9 tokens"] < encoder["error_limit"]
+
+
+def test_verify_blames_a_t5s_encoder_first(report, tmp_path):
+    install(site := tmp_path / "site", WRONG.format(when="True").replace("SWIGLU", "GEGLU"))
+    arguments = write_t5(tmp_path / "t5.gguf", layers=1), *SHORT, "--case", tmp_path / "case.npz"
+    encoder = report("verify", *arguments, status=1, PYTHONPATH=site)["encoder"]
+    assert encoder["first_bad_node"]["op"] == "GEGLU" and encoder["case"]
+    assert encoder["cure"]["environment"] == {"GGML_NPU_CPU_OPS": "GEGLU"}
+
+
+def test_run_answers_through_a_t5s_encoder(report, tmp_path):
+    arguments = "run", write_t5(tmp_path / "t5.gguf", layers=1), "-n", 5, "-c", 64
+    on_device, on_cpu = (report(*arguments, "-p", "a cat sat", "-ngl", n) for n in (-1, 0))
+    assert on_device["dispatches_per_token"] >= 1 and on_device["tokens"] == 5
+    assert on_device["text"] == on_cpu["text"]
 
 
 def test_a_bundle_of_an_embedding_model_serves_other_texts(report, bert, tmp_path):

@@ -44,7 +44,11 @@ class Page(HTMLParser):
     ("arguments", "headings", "labels"),
     [
         (["explain", "--cpu-ops", "ROPE"], ["Left on the CPU"], ["QNN-HTP", "ggml's CPU"]),
-        (["verify", "--tokens", 4, "-c", 4], ["Error by layer"], ["fp16's limit"]),
+        (
+            ["verify", "--tokens", 4, "-c", 4],
+            ["Error by position", "Error by layer"],
+            ["KL divergence", "fp16's limit"],
+        ),
         (["estimate", "-c", 64], ["Time beside the floor"], ["Memory floor", "Estimated time"]),
     ],
     ids=["explain", "verify", "estimate"],

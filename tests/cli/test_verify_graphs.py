@@ -10,6 +10,19 @@ ARGUMENTS = ("--tokens", 6, "--context", 1024)
 CHUNKS = [(1, False), (32, False), (128, False), (32, True), (128, True)]
 
 
+@pytest.fixture(scope="module")
+def cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def cli(cli, cache):
+    """The faults are those of QNN's CPU backend."""
+    return lambda *arguments, **settings: cli(
+        *arguments, "--decode", 0, "--no-cure", device="cpu", cache=cache, **settings
+    )
+
+
 def name(graph):
     return graph["tokens"], graph["many_outputs"], *graph["windows"]
 
@@ -27,7 +40,7 @@ def test_the_one_wrong_graph_is_named_though_no_node_is(cli, tiny, tmp_path):
     wrong = [name(graph) for graph in graphs if not graph["passed"]]
     assert wrong == [(32, False, 1024), (32, True, 1024)]
     for text in cli(*arguments, PYTHONPATH=site).stdout, page.read_text():
-        assert "32 tokens, window 1,024, and 1 more" in text and "8 of 10 right" in text
+        assert "32 tokens, 1,024 cells, and 1 more" in text and "8 of 10 right" in text
         assert "No single node is wrong" in text
 
 

@@ -40,3 +40,27 @@ from ggml_npu import lowers
 def scale(g, node, factor, bias):
     return g.mul(g.read(node.src(0)), factor + 1)
 """
+
+# Beyond 512 cells, a decode attends with queries that are half too large.
+LATE = """
+from ggml_npu.lower.attention import kv_attention
+
+right = kv_attention._as_layers
+
+def attend(g, attention, queries, mask):
+    is_wrong = attention.masks[0].shape[2:] == (1, 1024)
+    return right(g, attention, g.mul(queries, 1.5) if is_wrong else queries, mask)
+
+kv_attention._as_layers = attend
+"""
+
+# The emulator accepts every graph, and compiles none.
+UNCOMPILABLE = """
+from ggml_npu.emulator import binary
+from ggml_npu.errors import NpuError
+
+def write(graphs):
+    raise NpuError("this compiler is broken")
+
+binary.write = write
+"""

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from ggml_npu import cache, runtime
 from ggml_npu.errors import NpuError
 from ggml_npu.host.bindings import check_settings
 
@@ -49,8 +50,12 @@ class WrongSetting(click.ClickException):
         click.echo(f"ggml-npu: {self.message}", err=True)
 
 
-def settings(*names: str) -> Callable[[Command], Command]:
-    """Adds these settings, or all of them, to a command as flags."""
+def settings(*names: str, emulates: bool = False) -> Callable[[Command], Command]:
+    """Adds these settings, or all of them, to a command as flags.
+
+    One that has them all runs a model here. With no NPU, it gets the emulator for an integer mode,
+    which QNN's CPU backend lacks, and for every mode if it `emulates`.
+    """
 
     names += ("ranges",) * ("weights" in names)
 
@@ -64,6 +69,9 @@ def settings(*names: str) -> Callable[[Command], Command]:
                 check_settings()
             except NpuError as error:
                 raise WrongSetting(str(error)) from None
+            is_integer = os.environ.get("GGML_NPU_WEIGHTS", "").lower().startswith("int")
+            if emulates or (is_integer and not names):
+                prefer_emulator()
             if "weights" in (names or _SETTINGS) and os.environ.get("GGML_NPU_WEIGHTS"):
                 from ggml_npu.cli.shared.ranges import prepare_ranges  # slow to import
 
@@ -78,6 +86,14 @@ def settings(*names: str) -> Callable[[Command], Command]:
         return command
 
     return decorate
+
+
+def prefer_emulator() -> None:
+    """Chooses it unless there is an NPU, or the user has named a device or a bundle."""
+    if os.environ.get("GGML_NPU_DEVICE", "").lower() not in ("", "auto") or runtime.has_npu():
+        return
+    if not cache.is_bundle(runtime.cache_folder()):
+        os.environ["GGML_NPU_DEVICE"] = "emulator"
 
 
 def _variable(name: str) -> str:

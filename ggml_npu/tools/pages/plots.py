@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch, Rectangle
@@ -14,11 +15,14 @@ from matplotlib.ticker import MaxNLocator
 
 from ggml_npu.tools.estimate import StepEstimate
 from ggml_npu.tools.survey import Survey
-from ggml_npu.tools.verify.compare import Layer
 from ggml_npu.tools.verify.judge import FP16_MAX, Verdict
+from ggml_npu.tools.verify.nodes import Layer
+from ggml_npu.tools.verify.text import Logits
 
 _DEVICE, _CPU, _BAD, _GREY = "#2468b4", "#f0a030", "#c9342b", "#8a93a0"
 _LEAST_ERROR = 1e-16  # stands for none, on a logarithmic axis
+_LEAST_KLD = 1e-9
+_MOST_POINTS = 128
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,40 @@ def placement(survey: Survey, device: str, bad: Verdict | None = None) -> Plot:
     return Plot("Placement by layer", caption, _svg(figure))
 
 
+def by_position(logits: Logits) -> Plot:
+    figure = _figure(2.3)
+    axes, count = figure.subplots(), len(logits.by_token)
+    width = math.ceil(count / _MOST_POINTS)
+    starts = np.arange(0, count, width)
+    groups = np.split(np.maximum(logits.by_token, _LEAST_KLD), starts[1:])
+    middles = starts + [(len(group) + 1) / 2 for group in groups]
+    means = np.array([group.mean() for group in groups])
+    if width > 1:
+        largest = [group.max() for group in groups]
+        axes.plot(middles, largest, ".", color=_GREY, markersize=3, label=f"largest of {width}")
+    label = f"mean of {width} tokens" if width > 1 else "one token"
+    axes.plot(middles, means, ".-", color=_DEVICE, markersize=3, linewidth=1, label=label)
+    for kind, colour, name in (
+        (np.isinf, _BAD, "not finite"),
+        (np.isnan, _CPU, "ggml's CPU stood in"),
+    ):
+        if (places := middles[kind(means)]).size:
+            at_top = axes.get_xaxis_transform()
+            axes.plot(places, [0.95] * len(places), "x", c=colour, transform=at_top, label=name)
+    if logits.decoded:
+        axes.axvspan(len(logits.text) + 0.5, count + 0.5, color="#e3e6eb", lw=0, label="decoded")
+    axes.axhline(
+        logits.kld_limit, color=_BAD, linestyle="--", linewidth=1, label="limit of the mean"
+    )
+    axes.set(xlabel="token", ylabel="KL divergence", yscale="log", xlim=(0.5, count + 0.5))
+    _tidy(axes)
+    figure.legend(loc="outside lower right", ncols=6, frameon=False)
+    caption = (
+        "The logits against those of ggml's CPU. The device builds on its own cache throughout."
+    )
+    return Plot("Error by position", caption, _svg(figure))
+
+
 def errors(layers: Sequence[Layer]) -> Plot:
     figure = _figure(2.3)
     left, right = figure.subplots(1, 2)
@@ -102,6 +140,10 @@ def time(step: StepEstimate) -> Plot:
 def _by_layer(axes: Axes, title: str, values: dict[int, float]) -> None:
     axes.plot(list(values), list(values.values()), "o-", color=_DEVICE, markersize=4)
     axes.set(title=title, xlabel="layer", yscale="log" if values else "linear", ymargin=0.15)
+    _tidy(axes)
+
+
+def _tidy(axes: Axes) -> None:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.spines[["top", "right"]].set_visible(False)
     axes.minorticks_off()

@@ -7,6 +7,8 @@ no error, and the device computes nothing but the steps.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
+from math import nan
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,7 @@ from ggml_npu import runtime
 from ggml_npu.host.session import Context, Session, State
 from ggml_npu.host.tensors import Floats, Ggml, Tensor, Usage
 from ggml_npu.tools.verify import judge
+from ggml_npu.tools.verify.standing_in import Attempts
 
 # Tokens, and whether each is an output. Every chunk but the first is padded, since a full one
 # hides some faults.
@@ -46,18 +49,23 @@ class Graph:
     kld_limit: float
     error: float  # of the logits or of a cache's new rows, whichever is worst
     error_limit: float
+    on_cpu: bool  # ggml's CPU stood in at every try, so it has no figures
 
     @property
     def excess(self) -> float:
         return max(self.kld / self.kld_limit, self.error / self.error_limit)
 
     @property
+    def is_wrong(self) -> bool:
+        return self.excess > 1
+
+    @property
     def passed(self) -> bool:
-        return self.excess <= 1
+        return not (self.is_wrong or self.on_cpu)
 
 
 def check_graphs(
-    on_device: Session, on_cpu: Session, words: Sequence[int], phase: Phase
+    on_device: Session, on_cpu: Session, words: Sequence[int], measure: judge.Measure, phase: Phase
 ) -> tuple[list[Graph], Step | None]:
     """Also returns the step on the first wrong graph. `words` are the tokens of some text."""
     graphs, first_bad, start = [], None, 0
@@ -67,12 +75,12 @@ def check_graphs(
         _Side.of(on_cpu, flash) as cpu,
         on_cpu.start(flash=flash) as filler,
     ):
-        walk = _Walk(device, cpu, filler, words)
+        walk = _Walk(device, cpu, filler, words, measure)
         while start < (cells := device.context.cells):
             with phase(f"checking the graphs from cell {start + 1:,} of {cells:,}"):
                 checked, start = walk.check_window(start)
             graphs += [graph for graph, _ in checked]
-            first_bad = first_bad or next((step for g, step in checked if not g.passed), None)
+            first_bad = first_bad or next((step for g, step in checked if g.is_wrong), None)
     return graphs, first_bad
 
 
@@ -142,14 +150,22 @@ class _Walk:
     slid out of sight, so a sliding cache would not grow as it does in a chat.
     """
 
-    def __init__(self, device: _Side, cpu: _Side, filler: Context, words: Sequence[int]) -> None:
+    def __init__(
+        self,
+        device: _Side,
+        cpu: _Side,
+        filler: Context,
+        words: Sequence[int],
+        measure: judge.Measure,
+    ) -> None:
         self._device, self._cpu, self._filler, self._words = device, cpu, filler, words
+        self._measure, self._attempts = measure, Attempts()
         self._random = np.random.default_rng(0)
 
     def check_window(self, start: int) -> tuple[list[tuple[Graph, Step]], int]:
         """Of the window that follows `start` cells. Also returns where that ends."""
         context = self._device.context
-        bucket = self._device.run(Step(self._fill(start + 1), self._draw(1), False)).bucket
+        bucket = self._on_device(Step(self._fill(start + 1), self._draw(1), False))[0].bucket
         window = max(bucket[2], default=0) if bucket else 0
         end = window if start < window < context.cells else context.cells
         # Half way, the cells that this window adds are partly seen and partly masked.
@@ -165,12 +181,15 @@ class _Walk:
             step = Step(state, self._draw(tokens), all_outputs)
             return self._compare(step), step
 
-        if (first := attempt())[0].passed:
+        if not (first := attempt())[0].is_wrong:
             return first
         return sorted([first, attempt(), attempt()], key=lambda each: each[0].excess)[1]
 
+    def _on_device(self, step: Step) -> tuple[_Result, bool]:
+        return self._attempts.on_device(partial(self._device.run, step))
+
     def _compare(self, step: Step) -> Graph:
-        expected, actual = self._cpu.run(step), self._device.run(step)
+        expected, (actual, is_own) = self._cpu.run(step), self._on_device(step)
         device, count = runtime.start().name, len(step.tokens)
         tokens, many_outputs, windows = actual.bucket or (count, step.all_outputs, ())
         pairs = [(actual.logits, expected.logits), *zip(actual.rows, expected.rows, strict=True)]
@@ -180,10 +199,11 @@ class _Walk:
             windows=tuple(filter(None, windows)),
             step_tokens=count,
             position=step.state.position,
-            kld=float(judge.divergences(actual.logits, expected.logits).mean()),
+            kld=float(judge.divergences(actual.logits, expected.logits).mean()) if is_own else nan,
             kld_limit=judge.kld_limit(device),
-            error=max(judge.row_error(*pair) for pair in pairs),
+            error=max(self._measure.error(*pair) for pair in pairs) if is_own else nan,
             error_limit=judge.error_limit(device),
+            on_cpu=not is_own,
         )
 
     def _fill(self, position: int) -> State:

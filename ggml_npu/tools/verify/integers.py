@@ -1,9 +1,11 @@
 """What integer arithmetic keeps wider than was asked, and which values outgrow their ranges."""
 
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from ggml_npu import runtime
 from ggml_npu.host.session import Session
@@ -71,9 +73,11 @@ class Stray:
     limit: float  # that end of its range, with the headroom that the compiler adds
 
 
-def find_strays(on_cpu: Session, tokens: Sequence[int], ranges: Ranges) -> list[Stray]:
-    """Call it before the session's weights are expanded, since they are known by their bytes."""
-    recorder = Recorder(on_cpu.ggml)
+def find_strays(on_cpu: Session, tokens: Sequence[int]) -> list[Stray]:
+    """The session's weights must not have been expanded, since they are known by their bytes."""
+    if not (path := os.environ.get("GGML_NPU_RANGES")):
+        return []
+    ranges, recorder = Ranges.read(Path(path)), Recorder(on_cpu.ggml)
     recorder.run(on_cpu, tokens)
     seen, layer = recorder.ranges(on_cpu.name), None
     pairs = {

@@ -1,18 +1,25 @@
 """How far results are from ggml's CPU, and how far they may be."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from ggml_npu import runtime
+from ggml_npu.errors import NpuError
 from ggml_npu.host.tensors import Floats, Ggml
 from ggml_npu.qnn.target import Numerics, Target
+from ggml_npu.tools.survey import Survey
 from ggml_npu.tools.verify.case import Case
 
 FP16_MAX = 65504.0
 _ATTENTION_LIMIT = 5e-4  # ggml's CPU itself sums these values in fp16
 # By the bits of integer arithmetic: for the KLD, and for the error of a graph or a node.
 _INTEGER_LIMITS = {8: 0.05, 4: 0.1}
+_CHOICES = ("ARGSORT", "TOP_K", "ARGMAX")  # the least rounding can change what these give
 
 
 def computes_in_fp16(device: str) -> bool:
@@ -33,6 +40,25 @@ def error_limit(device: str) -> float:
 
 
 @dataclass(frozen=True)
+class Measure:
+    """That of the plugin's own check of a new graph, which native/check/difference.c defines."""
+
+    is_fp16: bool
+    forgives: bool = False  # a few tokens, since the least rounding can give one another expert
+
+    @staticmethod
+    def of(survey: Survey) -> "Measure":
+        chooses = any(node.on_device and node.op in _CHOICES for node in survey.nodes)
+        return Measure(computes_in_fp16(runtime.start().name), chooses or bool(_integer_limit()))
+
+    def error(self, actual: Floats, expected: Floats) -> float:
+        """Of two arrays of rows. It is infinite if a value is wrongly not finite."""
+        if not expected.size:
+            return 0.0
+        return runtime.measure_error(actual, expected, 0, self.is_fp16, self.forgives)
+
+
+@dataclass(frozen=True)
 class Range:
     """Of the finite values."""
 
@@ -44,7 +70,8 @@ class Range:
     def of(arrays: Iterable[Floats]) -> "Range":
         ends, others = [], 0
         for array in arrays:
-            finite = array[np.isfinite(array)]
+            is_finite = np.isfinite(array)
+            finite = array if is_finite.all() else array[is_finite]
             others += array.size - finite.size
             ends += [float(finite.min()), float(finite.max())] if finite.size else []
         return Range(min(ends, default=0.0), max(ends, default=0.0), others)
@@ -79,42 +106,35 @@ def judge(ggml: Ggml, case: Case, actual: Floats, device: str) -> Verdict:
     limit = _ATTENTION_LIMIT if case.op == "FLASH_ATTN_EXT" else 1e-4 if fp16 else 1e-5
     limit = _integer_limit() or limit
     ranges = Range.of(case.inputs(ggml)), Range.of([expected]), Range.of([actual])
-    error = row_error(actual, expected)
+    error = Measure(fp16).error(actual, expected)
     overflow = fp16 and error > limit and max(ranges[0].peak, ranges[1].peak) > FP16_MAX
     shape = case.tensors[case.node].ne
     return Verdict(case.name, case.op, case.layer, shape, error, limit, *ranges, overflow)
 
 
-def row_error(actual: Floats, expected: Floats) -> float:
-    """The mean of each row's normalised squared error. Infinite if a value is wrongly not finite.
+def check_reference(rows: Floats, path: Path, what: str) -> None:
+    if not np.isfinite(rows.max(axis=1)).all():
+        raise NpuError(
+            f"{path} gives {what} that are not finite on ggml's CPU too, so the device is not the "
+            "cause. Download or convert the model again."
+        )
 
-    Over a whole tensor, the huge values of a model's first token would hide every other's error.
-    """
-    same = (actual == expected) | (np.isnan(actual) & np.isnan(expected))
-    if not (same | (np.isfinite(actual) & np.isfinite(expected))).all():
-        return float("inf")
-    difference = np.subtract(actual, expected, out=np.zeros(actual.shape), where=~same, dtype=float)
-    errors = np.square(difference).sum(-1).ravel()
-    sizes = np.square(np.where(np.isfinite(expected), expected, 0), dtype=float).sum(-1).ravel()
-    used = (errors > 0) | (sizes > 0)  # most of a cache is empty
-    if not used.any():
-        return 0.0
-    floor = 1e-3 * np.median(sizes[used]) + 1e-30  # a row near zero matters little
-    return float(np.mean(errors[used] / (sizes[used] + floor)))
+
+def log_probabilities(logits: Floats) -> NDArray[np.float64]:
+    with np.errstate(invalid="ignore"):
+        shifted = logits - logits.max()
+        return np.asarray(shifted.astype(float) - np.log(np.exp(shifted).sum(dtype=float)))
+
+
+def divergence(actual: NDArray[np.float64], expected: NDArray[np.float64]) -> float:
+    """Of one token's log probabilities. It is infinite if the actual ones are broken."""
+    weights = np.exp(expected.astype(np.float32))
+    with np.errstate(invalid="ignore"):
+        total = float(weights @ np.where(weights > 0, expected - actual, 0))
+    return math.inf if math.isnan(total) else max(total, 0.0)
 
 
 def divergences(actual: Floats, expected: Floats) -> Floats:
-    """The KL divergence of each token's logits. Infinite where the actual ones are broken."""
-
-    def log_probabilities(logits: Floats) -> Floats:
-        shifted = logits.astype(float) - logits.max()
-        return np.asarray(shifted - np.log(np.exp(shifted).sum()))
-
-    def divergence(ours: Floats, theirs: Floats) -> float:
-        p, q = log_probabilities(theirs), log_probabilities(ours)
-        possible = np.isfinite(p)
-        total = float((np.exp(p) * (p - q))[possible].sum())
-        return float("inf") if np.isnan(total) else max(total, 0.0)
-
-    with np.errstate(invalid="ignore"):
-        return np.array([divergence(*pair) for pair in zip(actual, expected, strict=True)])
+    """The KL divergence of each token's logits."""
+    pairs = zip(actual, expected, strict=True)
+    return np.array([divergence(*map(log_probabilities, pair)) for pair in pairs])
