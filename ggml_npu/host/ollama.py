@@ -42,6 +42,7 @@ def install(libraries: Path) -> Path:
     variables = {"GGML_NPU_QNN_DIR": qnn_folder(), "GGML_NPU_PYTHON": os.environ["GGML_NPU_PYTHON"]}
     lines = [_HEADING, str(plugin), *(f"{name}={value}" for name, value in variables.items())]
     try:
+        lines += [line for line in _settings(folder) if line.partition("=")[0] not in variables]
         folder.mkdir(exist_ok=True)
         folder.chmod(0o755)  # Ollama's service has a user of its own
         _replace(folder / _FILE, os.fsencode("\n".join(lines) + "\n"))
@@ -74,6 +75,13 @@ def private_folder() -> Path | None:
     needed = [runtime.plugin_path(), qnn_folder(), Path(sys.executable).resolve(), Path(__file__)]
     folders = (folder for path in needed for folder in path.parents)
     return next((folder for folder in folders if not folder.stat().st_mode & stat.S_IXOTH), None)
+
+
+def _settings(folder: Path) -> list[str]:
+    """The lines of an earlier install that set a variable, since the user may have added some."""
+    if not (folder / _FILE).is_file():
+        return []
+    return os.fsdecode((folder / _FILE).read_bytes()).splitlines()[2:]
 
 
 def _replace(path: Path, content: bytes) -> None:

@@ -8,6 +8,7 @@
 
 #define FILE_NAME "installed.txt"
 #define HEADING "ggml-npu installed 1"
+#define BOM "\xEF\xBB\xBF" // some editors add it
 #define ADVICE "Run \"ggml-npu ollama install\" again."
 
 // False at the end of the text, and for a line that does not fit.
@@ -21,6 +22,7 @@ static bool take_line(npu_bytes *text, char line[NPU_PATH_MAX]) {
 
 static bool read_file(npu_bytes text, char plugin[NPU_PATH_MAX]) {
     char line[NPU_PATH_MAX];
+    if (text.size >= strlen(BOM) && !memcmp(text.data, BOM, strlen(BOM))) bytes_take(&text, strlen(BOM), 1);
     if (!take_line(&text, line) || strcmp(line, HEADING) || !take_line(&text, plugin)) return false;
     while (take_line(&text, line)) {
         char *equals = strchr(line, '=');

@@ -20,8 +20,11 @@ def ollama(tmp_path):
 def test_a_model_runs_after_install_and_remove_undoes_it(cli, ollama, tiny, tmp_path):
     before, model = set(ollama.libraries.rglob("*")), tiny(layers=1)[0]
     expected, path = ollama.generate(model), f"{ollama.program.parent}:{os.defpath}"
-    for _ in range(2):
-        assert "Restart Ollama" in cli("ollama", "install", PATH=path).stdout
+    assert "Restart Ollama" in cli("ollama", "install", PATH=path).stdout
+    settings = ollama.libraries / "npu/installed.txt"
+    settings.write_text(edited := settings.read_text() + "GGML_NPU_POWER=saver\n")
+    assert cli("ollama", "install", PATH=path).returncode == 0
+    assert settings.read_text() == edited
     ((name, description, total),), _ = ollama.discover()
     assert name == "QNN-CPU"
     assert total < 23 << 10  # from which Ollama would ask for 32,768 cells
@@ -42,7 +45,7 @@ def test_a_model_runs_after_install_and_remove_undoes_it(cli, ollama, tiny, tmp_
     ("text", "words"),
     [
         ("ggml-npu installed 1\n{plugin}\nGGML_NPU_DEVICE=htp\n", "QNN-HTP: "),  # version 1
-        ("ggml-npu installed 1\r\n{plugin}\r\n\r\nGGML_NPU_DEVICE=htp", "QNN-HTP: "),
+        ("\ufeffggml-npu installed 1\r\n{plugin}\r\n\r\nGGML_NPU_DEVICE=htp", "QNN-HTP: "),
         ("ggml-npu installed 1\n/gone/libggml-npu.so\n", "the installed plugin does not load"),
         ("ggml-npu installed 1\nlibm.so.6\n", "from an older ggml-npu"),
         ("ggml-npu installed 1\n", "installed.txt is damaged"),
