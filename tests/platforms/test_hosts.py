@@ -1,7 +1,6 @@
 """One library serves each layout of ggml, and refuses others."""
 
 import ctypes as c
-import graphlib
 import json
 import os
 import re
@@ -238,18 +237,3 @@ def test_no_documented_command_loads_the_plugin_without_naming_its_device():
     starts = [each for each in pieces if "GGML_BACKEND_PATH=" in each]
     assert starts
     assert [each for each in starts if not re.search("-dev |LLAMA_ARG_DEVICE=", each)] == []
-
-
-def test_the_files_for_windows_use_each_other_in_no_circle():
-    texts = {path.name: path.read_text() for path in ROOT.glob("native/os/windows*.c")}
-    homes = {
-        function: name
-        for name, text in texts.items()
-        for function in re.findall(r"^\w[^(\n]*\b((?:os|windows)_\w+)\(", text, re.MULTILINE)
-    }
-    uses = {
-        name: {homes[word] for word in re.findall(r"\w+", text) if word in homes} - {name}
-        for name, text in texts.items()
-    }
-    assert "windows.c" in uses["windows_files.c"]
-    graphlib.TopologicalSorter(uses).prepare()

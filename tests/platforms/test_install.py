@@ -43,7 +43,8 @@ def repository(tmp_path_factory):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_package_runs_a_model(repository, tiny, tmp_path, source):
+def test_installed_package_runs_a_model(repository, tiny, tmp_path, monkeypatch, source):
+    monkeypatch.setenv("SKBUILD_CMAKE_BUILD_TYPE", "None")  # optimising would take most of the time
     # Older pips take no extra with a local git URL, so that one names the extra's pin.
     requirements = [f"git+file://{repository}", "onnxruntime-qnn==2.3.0"]
     if source == "wheel":

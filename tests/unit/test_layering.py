@@ -86,6 +86,21 @@ def test_includes_point_upwards_and_make_no_circle():
     graphlib.TopologicalSorter(modules).prepare()
 
 
+def test_the_files_for_windows_use_each_other_in_no_circle():
+    texts = {path.name: path.read_text() for path in NATIVE.glob("os/windows*.c")}
+    homes = {
+        function: name
+        for name, text in texts.items()
+        for function in re.findall(r"^\w[^(\n]*\b((?:os|windows)_\w+)\(", text, re.MULTILINE)
+    }
+    uses = {
+        name: {homes[word] for word in re.findall(r"\w+", text) if word in homes} - {name}
+        for name, text in texts.items()
+    }
+    assert "windows.c" in uses["windows_files.c"]
+    graphlib.TopologicalSorter(uses).prepare()
+
+
 def test_tests_share_code_only_through_support():
     tests = list((ROOT / "tests").glob("*/test_*.py"))
     folders = {path.parent.name for path in tests}
