@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "base/sections.h"
 #include "os/os.h"
 
 #define FILE_NAME "installed.txt"

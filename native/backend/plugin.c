@@ -6,6 +6,7 @@
 #include "backend/forward.h"
 #include "backend/summary.h"
 #include "backend/support.h"
+#include "ggml/attach.h"
 #include "ggml/usage.h"
 #include "placement/experts.h"
 #include "placement/free_memory.h"
@@ -166,7 +167,7 @@ static ggml_registry registry = {
 
 static npu_status attach(npu_runtime *runtime, const void *caller) {
     npu_provider *provider;
-    NPU_TRY(host_attach(caller));
+    NPU_TRY(attach_to_host(caller));
     if (registry.api_version) return NPU_OK;
     NPU_TRY(provider_open(runtime, true, &provider));
     buffers_start(&plugin.buffers, provider, &device);

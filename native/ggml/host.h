@@ -34,9 +34,6 @@ typedef struct {
 // A process has one ggml, and this does not change once it is attached.
 extern ggml_host host;
 
-// `caller` is an address in the host's code. Refuses a ggml whose layouts we do not know.
-npu_status host_attach(const void *caller);
-
 const ggml_buffer_fields *host_buffer_fields(const ggml_buffer *buffer);
 // The CPU backend's, which is faster than the reference and rounds ties differently.
 host_encoder host_encoder_of(int type);

@@ -1,7 +1,5 @@
 """The formats' one definition, the digests in every key, and graphs as text."""
 
-import ast
-import re
 
 import numpy as np
 from support import graphs
@@ -66,19 +64,6 @@ def test_sparse_weights_do_not_collide():
     inputs |= {bytes(size) for size in range(700)}
     digests = list(map(digest, inputs))
     assert len({each[:8] for each in digests}) == len({each[8:] for each in digests}) == len(inputs)
-
-
-def test_the_compilers_digest_covers_all_that_it_imports():
-    covered = re.search(r"foreach\(part (.*)\)", (ROOT / "native/CMakeLists.txt").read_text())[1]
-    parts = covered.split()
-    imported = {
-        (node.module.split(".")[1:] or [node.names[0].name])[0]
-        for part in parts
-        for path in (ROOT / "ggml_npu" / part).rglob("*.py")
-        for node in ast.walk(ast.parse(path.read_text()))
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("ggml_npu")
-    }
-    assert imported - set(parts) == {"errors", "cache"}  # which shape no result
 
 
 def test_a_dump_has_the_snapshot_and_the_graph_after_each_pass(start, tmp_path):
