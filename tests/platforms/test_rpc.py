@@ -81,8 +81,11 @@ def over_rpc(start, tmp_path):
 
 
 @pytest.mark.parametrize(("device", "names"), [("cpu", "ab"), ("htp", "a")])
-def test_a_model_spreads_over_servers_and_compiles_as_at_home(over_rpc, tiny, device, names):
-    error, servers, _ = over_rpc(tiny(layers=3, types=("Q4_0", "Q8_0")), names, device)
+def test_a_model_spreads_over_servers_and_compiles_as_at_home(
+    over_rpc, tiny, shared_memory, device, names
+):
+    settings = shared_memory if device == "htp" else {}
+    error, servers, _ = over_rpc(tiny(layers=3, types=("Q4_0", "Q8_0")), names, **settings)
     assert error <= {"cpu": 1e-5, "htp": llama.TOLERANCE["htp"]}[device]
     for counters in servers:
         assert (counters["dispatches"], counters["cpu_splits"]) == (len(llama.CHAT), 0)
