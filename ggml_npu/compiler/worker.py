@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import ctypes
+import gc
 import io
 import os
 import pickle
@@ -161,6 +162,7 @@ def main() -> None:
     options = parser.parse_known_args()[0]  # a newer plugin's get their answer
     if options.yields:
         _yield_to_the_host()
+    gc.set_threshold(200_000)  # a plan makes millions of small objects, and few of them are garbage
     plugin = io.FileIO(sys.stdin.fileno(), "r+", closefd=False)
     if sys.platform != "win32":  # where the host's job object ends this process
         threading.Thread(target=_exit_with, args=[plugin], daemon=True).start()

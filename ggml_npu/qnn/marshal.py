@@ -99,7 +99,7 @@ class Marshal:
             data, pairs = value.load() if real else np.zeros(value.shape, value.dtype), np.zeros(0)
             if blocks := value.blocks:
                 count = value.size // blocks.size
-                pairs = blocks.load_pairs() if self._create else np.ones((count, 2))
+                pairs = blocks.load_pairs() if self._create else np.broadcast_to(1, (count, 2))
             third: Array = np.empty(pairs.shape, np.float32)
             if channels := value.channels:
                 pairs = np.zeros((value.shape[-1], 2), np.float32)  # zero is an int32 offset too
