@@ -9,6 +9,7 @@ from pathlib import Path
 import click
 
 from benchmarks.large.shapes import SHAPES, shape_path
+from benchmarks.large.start import warm_start
 from benchmarks.performance import measure
 from benchmarks.performance.real_size import watch
 from benchmarks.performance.sections import NEWEST_QNN
@@ -44,6 +45,14 @@ def explain(size: str) -> None:
     with tempfile.TemporaryDirectory() as cache:
         command = [COMMAND, "explain", shape_path(size), "--soc", "X Elite", "-c", 4096]
         _show(watch(command, {"GGML_NPU_CACHE": cache}))
+
+
+@main.command()
+@size_argument
+def start(size: str) -> None:
+    """What a warm start takes before QNN loads the shards."""
+    with tempfile.TemporaryDirectory() as folder:
+        _show(warm_start(shape_path(size), Path(folder)))
 
 
 @main.command()
