@@ -21,7 +21,7 @@ from ggml_npu.qnn.target import Target
 
 _TARGET = Target.of("QNN-HTP", 72)
 _TOKENS, _CELLS = 128, 4096
-_CORES, _MORE_MEMORY, _SPLITTING = 8, 11, 22  # a graph's option, and two of a context
+_CORES, _SPLITTING = 8, 22  # a graph's option, and a context's
 _HMX_WEIGHT_LAYOUT = 8
 
 
@@ -103,13 +103,22 @@ TRIED: dict[str, tuple[Callable[[], Graph], dict[str, int]]] = {
     "tiles": (partial(_feed_forward, (16, 8)), {}),
     "tiles_convolved": (partial(_feed_forward, (16, 8), True), {}),
     "two_cores": (_feed_forward, {"cores": 2}),
-    "more_memory": (_feed_forward, {"context_option": _MORE_MEMORY}),
     "splitting": (_feed_forward, {"context_option": _SPLITTING}),
     "one_op": (_as_one_op, {}),
     "token": (partial(_attention, 1), {}),
     "token_hmx": (partial(_attention, 1, "hmx"), {}),
     "prompt": (partial(_attention, _TOKENS), {}),
     "prompt_hmx": (partial(_attention, _TOKENS, "hmx"), {}),
+}
+# The names of a graph without a change and with it.
+COMPARED = {
+    "Rows laid out as tiles, `[1, 16, 8, N]`": ("rows", "tiles"),
+    "The same with Conv2d": ("rows", "tiles_convolved"),
+    "Two NPU cores (graph option 8)": ("rows", "two_cores"),
+    "Graph splitting (context option 22)": ("rows", "splitting"),
+    "`GroupQueryAttention`": ("", "one_op"),
+    "A cache in `HMX_WEIGHT_LAYOUT`, decode": ("token", "token_hmx"),
+    "The same, prefill": ("prompt", "prompt_hmx"),
 }
 
 

@@ -12,14 +12,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import ggml_npu
-from benchmarks.performance.real_size import memory_of
+from benchmarks.performance.real_size import plan_in
 from ggml_npu import runtime
 from ggml_npu.host.chat import Chat
-from ggml_npu.host.llama import bindings
+from ggml_npu.tools import bundle
 from ggml_npu.tools.calibrate import calibrate
-from ggml_npu.tools.estimate import estimate_step
+from ggml_npu.tools.estimate import cost_of, estimate_step
+from ggml_npu.wire import schema
 
-Point = tuple[int, int]  # tokens, context
+Point = tuple[int, int] | tuple[int, int, bool]  # tokens, context, and whether all give logits
 THREADS = 2
 _T = TypeVar("_T")
 
@@ -43,21 +44,39 @@ def estimates(model: Path, points: Sequence[Point], room: int) -> list[dict[str,
 
 def ranges_of(model: Path) -> Path:
     """For random weights any tokens will do."""
-    calibrate(model, 32).write(path := model.with_suffix(".ranges"))
+    path = model.with_suffix(".ranges")
+    if not path.exists() or path.stat().st_mtime < model.stat().st_mtime:
+        calibrate(model, 32).write(path)
     return path
 
 
-def host_time(model: Path, context: int) -> dict[str, Any]:
-    """The plugin does all its own work for each token, and only QNN's execution is left out."""
-    with contextlib.closing(Chat(model, 2 * context)) as chat:
-        step = asdict(estimate_step(chat, 1, context))
-        times = []
-        with runtime.in_mode(runtime.Mode.COMPILE_ONLY):
-            for _ in range(200):
-                before = runtime.stats()["host_us"]
-                chat.feed(context - 1, 1)
-                times.append(runtime.stats()["host_us"] - before)
-    return step | {"host_us": statistics.median(times)}
+def host_times(model: Path, context: int, counts: Sequence[int]) -> list[int]:
+    """The median of the plugin's own microseconds, for steps of so many tokens with all logits."""
+
+    def host_us(count: int) -> int:
+        cost = cost_of(lambda: chat.feed(context - count, count, all_outputs=True))
+        assert cost["dispatches"] and not cost["cpu_splits"]
+        return cost["host_us"]
+
+    with contextlib.closing(Chat(model, context)) as chat:
+        with runtime.in_mode(runtime.Mode.SKIP):
+            chat.feed(0, context)
+        return [statistics.median_low(host_us(n) for _ in range(7)) for n in counts]
+
+
+def planned_bundle(model: Path, folder: Path, context: int) -> dict[str, object]:
+    """Its plan is made, but none of its shards."""
+    bundle.begin(folder, for_simulator=False)
+    with contextlib.closing(Chat(model, context)) as chat, runtime.in_mode(runtime.Mode.PLAN_ONLY):
+        chat.feed(0, 7)
+    plan = plan_in(folder)
+    programs = schema.PROGRAM.unpack_all(plan[schema.Section.PROGRAMS])
+    calls = {schema.BUCKET.unpack(each.bucket).tokens: each.call_count for each in programs[:3]}
+    shards = schema.SHARD.unpack_all(plan[schema.Section.SHARDS])
+    return {
+        **{f"Dispatches for {tokens}": count for tokens, count in calls.items()},
+        "The largest job, GB": max(each.job_memory for each in shards) / 1e9,
+    }
 
 
 def _load(model: Path, on_qnn: bool, context: int) -> Any:
@@ -88,11 +107,3 @@ def wall_clock(model: Path, on_qnn: bool) -> dict[str, float]:
         decode = statistics.median(seconds(128 + i, 1) for i in range(32))
     assert bool(runtime.stats()["dispatches"]) == on_qnn
     return {"prefill_s": prefill, "decode_s": decode}
-
-
-def private_memory_of_weights(model: Path) -> int:
-    api = bindings()
-    about, before = api.llama_model_default_params(), memory_of(os.getpid())
-    about.n_gpu_layers = 999
-    assert api.llama_model_load_from_file(os.fsencode(model), about)
-    return memory_of(os.getpid()) - before

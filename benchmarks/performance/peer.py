@@ -83,7 +83,8 @@ class _Graph:
             gate, up = self._linear(h, name + "ffn_gate"), self._linear(h, name + "ffn_up")
             h = self._op("Mul", self._op("Mul", gate, self._op("Sigmoid", gate)), up)
             x = self._op("Add", x, self._linear(h, name + "ffn_down"))
-        self._outputs.append(self._linear(self._norm(x, "output_norm"), "token_embd"))
+        output = "output" if "output" in self._weights else "token_embd"
+        self._outputs.append(self._linear(self._norm(x, "output_norm"), output))
         outputs = [helper.make_tensor_value_info(n, self._type(n), None) for n in self._outputs]
         graph = helper.make_graph(self._nodes, "layers", self._inputs, outputs, self._constants)
         opsets = [helper.make_opsetid("", 23), helper.make_opsetid("com.microsoft", 1)]
@@ -265,6 +266,7 @@ def estimate(
 def _read_profile(path: Path) -> dict[str, int]:
     names = {
         "Simulated (Accelerator exec time us)": "estimated_us",
+        "Simulated (Accelerator exec cycles)": "cycles",
         "Missing Ops": "uncosted_ops",
         "Input Fill": "bytes_read",
     }
@@ -274,5 +276,5 @@ def _read_profile(path: Path) -> dict[str, int]:
             for start, key in names.items():
                 if row["Event Identifier"].startswith(start):
                     found[key] += int(row["Time"])
-    assert found["estimated_us"], "the provider's profile has no estimate"
+    assert found["estimated_us"] and found["cycles"], f"no estimate in {path.read_text()}"
     return found

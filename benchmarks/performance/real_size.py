@@ -19,7 +19,7 @@ from ggml_npu.qnn.backend import Backend
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.target import Target
 from ggml_npu.wire import schema
-from ggml_npu.wire.records import read_sections
+from ggml_npu.wire.records import Bytes, read_sections
 
 # Where each type's blocks have fp16 scales, and a size for them that keeps the weights small.
 _SCALES = {Type.Q4_0: ((0,), 4e-3), Type.Q4_K: ((0, 2), 1e-4), Type.Q6_K: ((208,), 2e-5)}
@@ -28,7 +28,7 @@ _RANDOM = np.random.default_rng(0)
 
 @dataclass(frozen=True)
 class Model:
-    """Its head is tied to its embedding. With `mixed` it is Q4_K_M, and otherwise Q4_0."""
+    """With `mixed` it is Q4_K_M, and otherwise Q4_0."""
 
     architecture: str
     layers: int
@@ -42,6 +42,7 @@ class Model:
     experts: int = 0  # each of the `hidden` size
     experts_used: int = 0
     is_loud: bool = False  # as in a real model, a few tokens put huge values in the residual stream
+    has_output: bool = False  # a Q6_K output matrix, beside an embedding that is then Q4_0
 
     @property
     def weights(self) -> int:
@@ -83,7 +84,9 @@ class Model:
         usual, wide = (Type.Q4_K, Type.Q6_K) if self.mixed else (Type.Q4_0, Type.Q4_0)
         width, eighth = self.width, self.layers // 8
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        yield "token_embd", (self.words, width), wide
+        yield "token_embd", (self.words, width), Type.Q4_0 if self.has_output else wide
+        if self.has_output:
+            yield "output", (self.words, width), Type.Q6_K
         yield "output_norm", (width,), Type.F32
         for i in range(self.layers):
             # As llama.cpp's quantiser chooses.
@@ -167,6 +170,12 @@ def watch(command: Sequence[object], variables: Mapping[str, object]) -> dict[st
     }
 
 
+def plan_in(bundle: Path) -> dict[int, Bytes]:
+    """The sections of its largest plan."""
+    path = max(bundle.glob("*.plan"), key=lambda each: each.stat().st_size)
+    return dict(read_sections(path.read_bytes()[schema.FILE.size :]))
+
+
 def bundle(
     model: Model, folder: Path, context: int, jobs: int, soc: str = "SM8750"
 ) -> dict[str, float]:
@@ -175,8 +184,7 @@ def bundle(
     command = [Path(sys.executable).with_name("ggml-npu"), "compile", path, "-o", output]
     cost = watch([*command, "--soc", soc, "-c", context, "--jobs", jobs], {"GGML_NPU_STATS": stats})
     files = list(output.iterdir())
-    plan = dict(read_sections(next(output.glob("*.plan")).read_bytes()[schema.FILE.size :]))
-    first = schema.PROGRAM.unpack(plan[schema.Section.PROGRAMS])
+    first = schema.PROGRAM.unpack(plan_in(output)[schema.Section.PROGRAMS])
     assert schema.BUCKET.unpack(first.bucket).tokens == 1
     return cost | {
         "weights": model.weights,

@@ -1,187 +1,243 @@
-"""Each part of the page: what to run, side by side, and the figures that come of it."""
+"""Each table of docs/performance.md, and what is run side by side for it."""
 
 import contextlib
-import shlex
-import shutil
+import itertools
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from benchmarks import smollm2
-from benchmarks.performance import alternatives, measure, peer, real_size
-from benchmarks.performance.measure import isolated
-from benchmarks.performance.real_size import LLAMA_1B, QWEN_4B, Model
-from benchmarks.performance.shape import EXPERT_COUNTS, LAYERS, MIXTURE, SHAPES, write_model
+from benchmarks.performance import alternatives, measure, peer, real_size, speculation
+from benchmarks.performance.measure import Point, isolated
+from benchmarks.performance.page import Row, Table
+from benchmarks.performance.real_size import LLAMA_1B, Model
+from benchmarks.performance.shape import LAYERS, SHAPES, as_published
 
 SOC = "SA8797"
 POINTS = ((1, 1024), (1, 4096), (128, 1024), (128, 4096))
-# One past each size of chunk, at a context just past a window.
-WORST_PADDING = ((2, 256), (33, 256), (2, 1280), (33, 1280))
 NEWEST_QNN = Path(sys.prefix, "qnn-newest", "onnxruntime_qnn")
-
-# A compiler that runs every batch in chunks of one size.
-_IN_CHUNKS = """
-from ggml_npu.compiler import worker
-from ggml_npu.shapes import buckets
-buckets.CHUNKS.update(dict.fromkeys((False, True), [({tokens}, 1)]))
-worker.main()
-"""
+_SMALL, _LARGE = SHAPES
+_DRAFT = 16
+_BY_POINT = ("Tokens / context", *(f"{tokens} / {cells}" for tokens, cells in POINTS))
+Step = Mapping[str, Any]
 
 
-def _htp(folder: Path, **settings: object) -> dict[str, object]:
-    usual = {"device": "htp", "soc": SOC, "qnn_dir": NEWEST_QNN, "cache": folder / "cache"}
-    return usual | settings
+def settings_for(folder: Path, model: Path, mode: str = "int4") -> dict[str, object]:
+    settings = {"device": "htp", "soc": SOC, "qnn_dir": NEWEST_QNN, "cache": folder / "cache"}
+    if mode.startswith("int"):
+        settings["ranges"] = isolated({}, measure.ranges_of, model)
+    return settings | {"weights": mode, "jobs": 1}
 
 
-def _in_chunks(folder: Path, tokens: int) -> dict[str, object]:
-    python, script = folder / f"python-{tokens}", _IN_CHUNKS.format(tokens=tokens)
-    python.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-c", script])} "$@"\n')
-    python.chmod(0o755)
-    return _htp(folder, python=python, cache=folder / f"cache-{tokens}")
+def _ours(settings: Mapping[str, object], model: Path, points: Sequence[Point]) -> list[Step]:
+    return list(isolated(settings, measure.estimates, model, points, 4096))
 
 
-def _in_integers(folder: Path, model: Path, mode: str) -> dict[str, object]:
-    return _htp(folder, weights=mode, ranges=isolated({}, measure.ranges_of, model))
-
-
-def _peer(model: Path, is_integer: bool) -> list[dict[str, int]]:
-    """At each point it has the quicker of its forms."""
-    forms = [peer.Form(is_integer, by_query_head) for by_query_head in (False, True)]
-    tried = [isolated({}, peer.estimate, model, NEWEST_QNN, SOC, POINTS, form) for form in forms]
+def _peer(model: Path, points: Sequence[Point], form: peer.Form) -> list[Step]:
+    """At each point it has the quicker of its two ways to group heads."""
+    forms = [replace(form, by_query_head=each) for each in (False, True)]
+    tried = [isolated({}, peer.estimate, model, NEWEST_QNN, SOC, points, each) for each in forms]
     return [min(steps, key=lambda step: step["estimated_us"]) for steps in zip(*tried, strict=True)]
 
 
-def _integers(folder: Path, name: str, modes: Sequence[str]) -> dict[str, Any]:
-    model = replace(SHAPES[name], is_loud=True).write(folder / "model.gguf")
-    return {"peer": _peer(model, is_integer=True)} | {
-        mode: isolated(_in_integers(folder, model, mode), measure.estimates, model, POINTS, 4096)
-        for mode in modes
-    }
+def _time(step: Step) -> str:
+    uncosted = step["uncosted_ops"]
+    return f"{step['estimated_us']:,}" + (f" ({uncosted:,} uncosted ops)" if uncosted else "")
 
 
-def integers_600m(folder: Path) -> dict[str, Any]:
-    return _integers(folder, "Qwen3-0.6B", ("int4", "int8"))
+def _ratios(name: str, above: Sequence[Step], below: Sequence[Step], key: str = "") -> Row:
+    key = key or "estimated_us"
+    return name, *(a[key] / b[key] for a, b in zip(above, below, strict=True))
 
 
-def integers_4b(folder: Path) -> dict[str, Any]:
-    return _integers(folder, "Qwen3-4B", ("int4",))
+# Layers
 
 
-def experts(folder: Path) -> dict[str, list[dict[str, Any]]]:
-    """A token with few experts and with many. In int8, also a prompt with many."""
-    forms = {"cpu": {"cpu_ops": "MUL_MAT_ID"}, "packed": {"cpu_ops": "none"}}
-    results: dict[str, list[dict[str, Any]]] = defaultdict(list)
-    for count in EXPERT_COUNTS:
-        model = replace(MIXTURE, experts=count).write(folder / "model.gguf")
-        every = {name: _htp(folder, **form) for name, form in forms.items()}
-        every |= {"f16": _htp(folder, weights="f16"), "int8": _in_integers(folder, model, "int8")}
-        for name, settings in every.items():
-            results[name] += isolated(settings, measure.estimates, model, POINTS[:1], 1024)
-    results["prompt"] = isolated(every["int8"], measure.estimates, model, [(128, 1024)], 1024)
-    return results
+def _layers(folder: Path, name: str, modes: Sequence[str]) -> Table:
+    model = SHAPES[name].write(folder / "model.gguf")
+    ours = {mode: _ours(settings_for(folder, model, mode), model, POINTS) for mode in modes}
+    usual, selecting = (_peer(model, POINTS, peer.Form(True, selects=it)) for it in (False, True))
+    return [
+        _BY_POINT,
+        ("ONNX Runtime, µs", *map(_time, usual)),
+        ("The same with the masked softmax, µs", *map(_time, selecting)),
+        *((f"`{mode}`, µs", *map(_time, steps)) for mode, steps in ours.items()),
+        ("`int4`'s memory floor, µs", *(step["floor_us"] for step in ours["int4"])),
+        _ratios("**`int4`, times ONNX Runtime's speed**", usual, ours["int4"]),
+        _ratios("The same by cycles", usual, ours["int4"], "cycles"),
+        _ratios("Times its speed with the masked softmax", selecting, ours["int4"]),
+    ]
 
 
-def chunks(folder: Path) -> dict[int, dict[str, Any]]:
-    model = write_model(folder / "model.gguf")
-    return {
-        size: isolated(_in_chunks(folder, size), measure.estimates, model, [(512, 1024)], 1024)[0]
-        for size in (128, 256, 512)
-    }
+def layers_600m(folder: Path) -> Table:
+    return _layers(folder, _SMALL, ("int4", "int8"))
 
 
-def options(_folder: Path) -> dict[str, dict[str, Any]]:
-    results: dict[str, dict[str, Any]] = {name: {} for name in alternatives.TRIED}
-    for name in results:
-        with contextlib.suppress(BrokenProcessPool):  # QNN crashed
-            results[name] = isolated({}, alternatives.estimate, NEWEST_QNN, name)
-    return results
+def layers_4b(folder: Path) -> Table:
+    return _layers(folder, _LARGE, ("int4",))
 
 
-def estimates(folder: Path) -> dict[str, Any]:
-    model = write_model(folder / "model.gguf")
-    forms = {"packed": {}, "f16": {"weights": "f16"}}
-    return {"peer": _peer(model, is_integer=False)} | {
-        name: isolated(_htp(folder, **form), measure.estimates, model, POINTS, 4096)
-        for name, form in forms.items()
-    }
+def default_mode(folder: Path) -> Table:
+    model = replace(SHAPES[_SMALL], is_loud=False).write(folder / "model.gguf")
+    ours = _ours(settings_for(folder, model, "packed"), model, POINTS)
+    theirs = _peer(model, POINTS, peer.Form())
+    return [
+        _BY_POINT,
+        ("ONNX Runtime, µs", *map(_time, theirs)),
+        ("ggml-npu, µs", *map(_time, ours)),
+        _ratios("Times ONNX Runtime's speed", theirs, ours),
+    ]
 
 
-def padding(folder: Path) -> list[dict[str, Any]]:
-    model, rows = write_model(folder / "model.gguf"), []
-    padded = isolated(_htp(folder), measure.estimates, model, WORST_PADDING, 8192)
-    for step, (tokens, context) in zip(padded, WORST_PADDING, strict=True):
-        settings = _in_chunks(folder, tokens)
-        (exact,) = isolated(settings, measure.estimates, model, [(tokens, context)], context)
-        rows.append(step | {"exact_us": exact["estimated_us"]})
+def buckets(folder: Path) -> Table:
+    """What each size of chunk and of KV bucket costs."""
+    model = SHAPES[_SMALL].write(folder / "model.gguf")
+    settings = settings_for(folder, model)
+    points = [(1, 256), (1, 512), (1, 1024), (_DRAFT, 1024), (128, 1024)]
+    steps = [_exactly(settings, model, *point) for point in points]
+    return [
+        ("Tokens / cells", *(f"{tokens} / {cells}" for tokens, cells in points)),
+        ("µs", *map(_time, steps)),
+    ]
+
+
+def _exactly(settings: Mapping[str, object], model: Path, tokens: int, cells: int) -> Step:
+    """A cache of just that size is its own KV bucket."""
+    return isolated(settings, measure.estimates, model, [(tokens, cells)], cells)[0]
+
+
+# Whole models
+
+
+def _whole_peer(folder: Path, name: str) -> int:
+    """Its file cannot pass 2 GB. So each further layer costs what the third and fourth add."""
+
+    def microseconds(shape: Model) -> int:
+        model, form = shape.write(folder / "peer.gguf"), peer.Form(is_integer=True)
+        (step,) = isolated({}, peer.estimate, model, NEWEST_QNN, SOC, POINTS[:1], form)
+        return step["estimated_us"]
+
+    whole = as_published(name)
+    two, four = (microseconds(replace(SHAPES[name], layers=n)) for n in (LAYERS, 2 * LAYERS))
+    with_output = microseconds(replace(whole, layers=LAYERS))
+    return with_output + (four - two) * (whole.layers - LAYERS) // LAYERS
+
+
+def _whole(folder: Path, name: str, steps: Mapping[str, Point]) -> Table:
+    def row(title: str, step: Step) -> Row:
+        speed = round(step["tokens"] * 1e6 / step["estimated_us"])
+        return title, _time(step), step["floor_us"], step["dispatches"], speed
+
+    rows = []
+    for type, wanted in ("Q4_0", {"decode": POINTS[0], **steps}), ("Q4_K_M", {"decode": POINTS[0]}):
+        model = as_published(name, type).write(folder / f"{type}.gguf")
+        found = _ours(settings_for(folder, model), model, list(wanted.values()))
+        rows += [row(f"{type}, {title}", step) for title, step in zip(wanted, found, strict=True)]
+        model.unlink()
+    theirs = _whole_peer(folder, name)
+    return [
+        (name, "µs", "Memory floor, µs", "Dispatches", "Tokens a second, at most"),
+        *rows,
+        ("ONNX Runtime, decode", theirs, "", "", round(1e6 / theirs)),
+    ]
+
+
+def whole_600m(folder: Path) -> Table:
+    drafted = f"{_DRAFT} tokens with all their logits"
+    return _whole(folder, _SMALL, {drafted: (_DRAFT, 1024, True), "prefill": (128, 1024)})
+
+
+def whole_4b(folder: Path) -> Table:
+    return _whole(folder, _LARGE, {})
+
+
+def host(folder: Path) -> Table:
+    model = as_published(_SMALL).write(folder / "model.gguf")
+    settings = settings_for(folder, model) | {"device": "emulator"}
+    found = isolated(settings, measure.host_times, model, 1024, (1, _DRAFT))
+    return [("Tokens, all with logits", 1, _DRAFT), ("The plugin's own work, µs", *found)]
+
+
+def dispatches(folder: Path) -> Table:
+    model, allowed = as_published(_LARGE).write(folder / "model.gguf"), 11_000
+    settings = settings_for(folder, model) | {"job_mb": allowed}
+    found = isolated(settings, measure.planned_bundle, model, folder / "bundle", 4096)
+    return [("`--job-mb`", *found), (allowed, *found.values())]
+
+
+# Speculative decoding
+
+
+def drafts(folder: Path) -> Table:
+    rows: list[Row] = [("Times one token's time", "Context 1024", "Context 4096")]
+    for name, shape in SHAPES.items():
+        model = shape.write(folder / f"{name}.gguf")
+        kinds = ((1, False), (_DRAFT, False), (_DRAFT, True))
+        points = [(n, cells, every) for cells in (1024, 4096) for n, every in kinds]
+        steps = _ours(settings_for(folder, model), model, points)
+        rows.append(_ratios(f"{name}, the last token's logits", steps[1::3], steps[::3]))
+        rows.append(_ratios(f"{name}, all logits", steps[2::3], steps[::3]))
     return rows
 
 
-def sharded(folder: Path) -> dict[str, Any]:
-    """Two layers of each shape, with a budget that cuts them as the whole model is cut."""
-    results = {}
-    for name, megabytes in (("Qwen3-0.6B", 16), ("Qwen3-4B", 100)):
-        model = write_model(folder / "model.gguf", name)
-        settings = _htp(folder, context_mb=megabytes)
-        results[name] = isolated(settings, measure.estimates, model, POINTS, 4096)
-    return results
+def acceptance(_folder: Path) -> Table:
+    model = smollm2.model_path(size="360M")
+    ngram = speculation.counts(model, speculation.NGRAM)
+    draft = speculation.counts(model, [*speculation.DRAFT, smollm2.model_path()])
+    return [
+        ("Prompt", *speculation.PROMPTS),
+        ("N-grams: tokens a pass", *(given for given, _ in ngram)),
+        ("A draft model: tokens a pass", *(given for given, _ in draft)),
+        ("Tokens that it drafted for a pass", *(drafted for _, drafted in draft)),
+    ]
 
 
-def whole_model(folder: Path) -> dict[str, Any]:
-    model = LLAMA_1B.write(folder / "model.gguf")
-    (step,) = isolated(_htp(folder), measure.estimates, model, POINTS[:1], 4096)
-    private = isolated({"device": "cpu"}, measure.private_memory_of_weights, model)
-    return step | {"private": private, "gguf": model.stat().st_size}
+# Other
 
 
-def host(folder: Path) -> dict[str, Any]:
-    return isolated(_htp(folder), measure.host_time, smollm2.model_path(), 2048)
+def options(_folder: Path) -> Table:
+    def time(name: str) -> str:
+        with contextlib.suppress(BrokenProcessPool):  # QNN crashed
+            if found := isolated({}, alternatives.estimate, NEWEST_QNN, name):
+                return f"{found['us']:,}"
+        return "does not compile"
+
+    names = set(itertools.chain(*alternatives.COMPARED.values())) - {""}
+    times = {"": ""} | {name: time(name) for name in names}
+    rows = [(title, *map(times.get, pair)) for title, pair in alternatives.COMPARED.items()]
+    return [("Change", "Without, µs", "With, µs"), *rows]
 
 
-def _bundle(model: Model, folder: Path) -> dict[str, float]:
+def bundle_1b(folder: Path) -> Table:
     before = isolated({}, real_size.own_pace)
-    cost = real_size.bundle(model, folder, context=4096, jobs=1)
-    return cost | {"own_pace": (before + isolated({}, real_size.own_pace)) / 2}
+    it = real_size.bundle(LLAMA_1B, folder, context=4096, jobs=1)
+    own = (before + isolated({}, real_size.own_pace)) / 2 * it["weights"] / 1e9
+    return [
+        ("Shape", "Llama-3.2-1B"),
+        ("Memory, GB", it["memory"] / 1e9),
+        ("Processor time, minutes", it["processor_seconds"] / 60),
+        ("That, over QNN's own pace", it["processor_seconds"] / own),
+        ("Bundle, MB", round(it["bundle"] / 1e6)),
+        ("That, over the GGUF", it["bundle"] / it["gguf"]),
+        ("Shards / graphs", f"{it['shards']} / {it['graphs']}"),
+        ("Dispatches for a token", it["dispatches"]),
+    ]
 
 
-def bundle_1b(folder: Path) -> dict[str, float]:
-    return _bundle(LLAMA_1B, folder)
-
-
-def bundle_4b(folder: Path) -> dict[str, float]:
-    return _bundle(QWEN_4B, folder)
-
-
-def _layers(folder: Path, layers: int, jobs: int) -> dict[str, float]:
-    shutil.rmtree(folder / "bundle", ignore_errors=True)
-    cost = real_size.bundle(replace(LLAMA_1B, layers=layers, words=256), folder, 1024, jobs)
-    return cost | {"layers": layers, "jobs": jobs}
-
-
-def scaling(folder: Path) -> list[dict[str, float]]:
-    return [_layers(folder, layers, jobs=1) for layers in (LAYERS, 10 * LAYERS)]
-
-
-def two_jobs(folder: Path) -> list[dict[str, float]]:
-    return [_layers(folder, 6 * LAYERS, jobs) for jobs in (1, 2)]
-
-
-def wall_clock(folder: Path) -> dict[str, dict[str, float]]:
+def wall_clock(folder: Path) -> Table:
     settings, model = {"device": "cpu", "cache": folder / "cache"}, smollm2.model_path(True)
-    return {
-        name: isolated(settings, measure.wall_clock, model, name == "qnn")
-        for name in ("ggml", "qnn")
-    }
+    ggml, qnn = (isolated(settings, measure.wall_clock, model, on_qnn) for on_qnn in (False, True))
+    ratios = (ggml[step] / qnn[step] for step in ("decode_s", "prefill_s"))
+    return [("Step", "Decode", "Prefill"), ("Times the speed of ggml's CPU", *ratios)]
 
 
-SECTIONS: dict[str, Callable[[Path], Any]] = {
+SECTIONS: dict[str, Callable[[Path], Table]] = {
     section.__name__: section
     for section in (
-        *(integers_600m, integers_4b, experts, chunks, options),
-        *(estimates, padding, sharded, whole_model, host),
-        *(bundle_1b, bundle_4b, scaling, two_jobs, wall_clock),
+        *(layers_600m, layers_4b, whole_600m, whole_4b, host, drafts, acceptance),
+        *(dispatches, buckets, default_mode, options, bundle_1b, wall_clock),
     )
 }

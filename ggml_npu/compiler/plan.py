@@ -11,6 +11,7 @@ from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
+from ggml_npu.compiler.drafts import DRAFT_CHUNK, for_drafts
 from ggml_npu.compiler.dump import Dump
 from ggml_npu.compiler.lowering import Refused, finish, forms_for, lower_split, nodes_of, why_static
 from ggml_npu.compiler.numerics import needs_trial
@@ -88,6 +89,10 @@ class _Planner:
         # where the products would be compiled again for other windows.
         is_long = scope.is_whole or max(scope.windows) > _SHORT_WINDOW
         self._prefers_apart = self._target.is_htp and is_long
+        self._has_drafts = bool(numerics.bits and scope.signature and not scope.signature.lengths)
+        # A draft's attention stays with its layer, since dispatches would cost more than its
+        # tokens. In a bundle that is one more graph of every weight for each KV bucket.
+        self._joins_drafts = self._has_drafts and (budget.job_mb > 0 or not scope.is_whole)
 
     def plan(self) -> Plan:
         scope, nodes = self._scope, nodes_of(self._snapshot)
@@ -107,7 +112,11 @@ class _Planner:
             wanted = buckets(scope, both_kinds=True)  # so that both use the same layers
             graphs = len({b.windows for b in wanted}) + len(CHUNKS[True]) * bool(scope.signature)
             graphs += any(b.lanes for b in wanted)
+            if self._joins_drafts:
+                graphs += len({b.windows for b in wanted}) - 1
             self._sharding = shard(self._budget, nodes, kinds, self._head(), graphs)
+        if self._has_drafts:
+            wanted = list(map(for_drafts, wanted))
         programs = [self._program(b, (lowered if b == first else self._lower(b))) for b in wanted]
         if scope.is_whole and needs_trial(self._snapshot, self._target, self._numerics):
             programs.append(self._trial(first))
@@ -156,14 +165,18 @@ class _Planner:
         if not (choices := [i for i, ids in enumerate(sources) if lists & ids]):
             return len(nodes)
         # The piece that chooses the outputs is compiled for each bucket, so it must be small.
-        return choices[-1] + 1 if self._prefers_apart and len(lists) == 1 else choices[0]
+        is_small = self._prefers_apart and not self._joins_drafts
+        return choices[-1] + 1 if is_small and len(lists) == 1 else choices[0]
 
     def _lower(self, bucket: Bucket) -> _Lowered:
         tensors = snapshot_for(self._snapshot, self._scope, bucket)
         forms = forms_for(tensors, self._target, self._numerics)
         g = Dataflow(self._target, sibling=self._shared, forms=forms)
         g.largest_weight = self._budget.largest_weight
-        g.sets_attention_apart = self._prefers_apart and bool(self._sharding.starts)
+        is_joined = self._joins_drafts and bucket.tokens <= DRAFT_CHUNK
+        g.sets_attention_apart = (
+            self._prefers_apart and bool(self._sharding.starts) and not is_joined
+        )
         lower_split(g, tensors, self._scope.signature, bucket)
         return _Lowered(g, *finish(g, forms, tensors), forms)
 

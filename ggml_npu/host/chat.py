@@ -65,7 +65,7 @@ class Chat:
     def close(self) -> None:
         self._exit.close()
 
-    def feed(self, position: int, count: int) -> None:
+    def feed(self, position: int, count: int, all_outputs: bool = False) -> None:
         """Computes `count` arbitrary tokens after the first `position` of the context."""
         context, self._known = self._context, []
         context.truncate(position)
@@ -74,7 +74,7 @@ class Chat:
         if self._session.has_encoder and not position:
             context.encode([0] * min(max(count, 1), context.batch))
         if count:
-            context.decode([0] * count, all_outputs=False)
+            context.decode([0] * count, all_outputs)
 
     def feed_text(self, text: str, count: int) -> None:
         """Computes the first `count` tokens of a text, which is repeated if it has fewer."""

@@ -1,21 +1,27 @@
-"""What Qualcomm's compiler expects one step of a model to cost. Nothing is executed."""
+"""What Qualcomm's compiler expects a model's steps to cost. Nothing is executed."""
 
 import ctypes as c
 import os
 import sys
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 
 from ggml_npu import runtime
 from ggml_npu.errors import NpuError
 from ggml_npu.host.chat import Chat
+from ggml_npu.host.llama import Offload
+from ggml_npu.host.session import BATCH, Session
 from ggml_npu.host.tensors import F32, Ggml, InitParams, Usage
 from ggml_npu.qnn import chips
 from ggml_npu.qnn.target import Numerics, Target
+from ggml_npu.quant.expert_forms import Form
 from ggml_npu.runtime import Mode
+from ggml_npu.tools.cpu_work import CpuWork, bytes_read, cpu_work, decode_form, is_on_cpu
+from ggml_npu.tools.survey import Node, Survey, Surveyor
 
 _F16 = 1
 
@@ -36,6 +42,13 @@ class StepEstimate:
     kv_bytes: int
     bandwidth_gb_s: float
     floor_us: int  # the time to read the weights and the attended cache once
+    cpu_work: Sequence[CpuWork] = ()  # which the time leaves out. See `with_cpu_work`.
+    cpu_share: float = 0  # of the bytes of ggml's weights that the step reads
+
+    @property
+    def tokens_per_second(self) -> float:
+        """A ceiling."""
+        return self.tokens * 1e6 / max(self.estimated_us, 1)
 
 
 def compile_for(chip: chips.Chip) -> None:
@@ -57,13 +70,14 @@ def compile_for(chip: chips.Chip) -> None:
         )
 
 
-def estimate_step(chat: Chat, tokens: int, context: int) -> StepEstimate:
+def estimate_step(chat: Chat, tokens: int, context: int, all_outputs: bool = False) -> StepEstimate:
     """The step whose last token is the `context`th. The chat must have room for that many."""
-    with runtime.in_mode(Mode.SKIP):
-        chat.feed(0, context - tokens)
+    for _ in range(2):  # the first time also arranges the cache
+        with runtime.in_mode(Mode.SKIP):
+            chat.feed(0, context - tokens)
+        with runtime.in_mode(Mode.COMPILE_ONLY):
+            cost = cost_of(lambda: chat.feed(context - tokens, tokens, all_outputs))
     with runtime.in_mode(Mode.COMPILE_ONLY):
-        chat.feed(context - tokens, tokens)  # the first time also arranges the cache
-        cost = cost_of(lambda: chat.feed(context - tokens, tokens))
         bandwidth = _bytes_per_us(chat.library)
     if not cost["dispatches"]:
         raise NpuError("nothing of this model is offloaded. Check GGML_NPU_CPU_OPS.")
@@ -74,6 +88,39 @@ def estimate_step(chat: Chat, tokens: int, context: int) -> StepEstimate:
         bandwidth_gb_s=round(bandwidth / 1000, 1),
         floor_us=round((cost["weight_bytes"] + cost["kv_bytes"]) / bandwidth),
         **{name: cost[name] for name in ("dispatches", *runtime.estimates())},
+    )
+
+
+def survey_step(path: Path, offload: Offload, tokens: int, room: int) -> Survey:
+    surveyor = Surveyor()
+    with surveyor.listening(), Session(path, offload, room, "on") as session:
+        return surveyor.survey(session, [0] * min(tokens, BATCH))
+
+
+def with_cpu_work(step: StepEstimate, nodes: Sequence[Node]) -> StepEstimate:
+    """Its floor then counts only the experts that the NPU reads."""
+
+    def size(node: Node) -> int:
+        return sum(weight.size for weight in node.weights)
+
+    offloaded = [node for node in nodes if node.on_device]
+    read = sum(
+        size(node) if decode_form(node) == Form.ALL else bytes_read(node)
+        for node in offloaded
+        if not is_on_cpu(node)
+    )
+    work, weights = cpu_work(nodes), step.weight_bytes
+    if any(map(decode_form, offloaded)):
+        weights = round(weights * read / sum(map(size, offloaded)))
+    on_cpu = sum(each.weight_bytes for each in work)
+    return replace(
+        step,
+        weight_bytes=weights,
+        floor_us=round(
+            step.floor_us * (weights + step.kv_bytes) / max(step.weight_bytes + step.kv_bytes, 1)
+        ),
+        cpu_work=work,
+        cpu_share=on_cpu / max(on_cpu + read, 1),
     )
 
 

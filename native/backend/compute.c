@@ -88,16 +88,17 @@ static npu_status run_route(split *it) {
 
 // A new one
 
-// Four-bit codes take as many bytes as ggml's blocks, with their scales. Eight-bit ones take one each.
+// With their multiple, 32 four-bit values take 17 bytes. Eight-bit ones take one each.
 static npu_floor floor_of(const npu_snapshot *s, const npu_plan *plan) {
     npu_floor floor = s->floor;
     for (const wire_width *each = plan->widths; each < plan->widths + plan->width_count; each++) {
-        if (each->width != WIDTH_EIGHT_BITS || each->tensor >= s->tensors.count) continue;
+        if (each->width > WIDTH_EIGHT_BITS || each->tensor >= s->tensors.count) continue;
         const ggml_tensor *tensor = s->tensors.items[each->tensor];
         const ggml_type_traits *type = host.type_traits(tensor->type);
         uint64_t count = (uint64_t)(tensor->ne[0] * tensor->ne[1] * tensor->ne[2] * tensor->ne[3]);
         uint64_t *sum = s->records.items[each->tensor].flags & TENSOR_CONSTANT ? &floor.weights : &floor.caches;
-        *sum += count - count / (uint64_t)type->block_length * type->block_size;
+        uint64_t size = each->width == WIDTH_FOUR_BITS ? count / 32 * 17 : count;
+        *sum += size - count / (uint64_t)type->block_length * type->block_size;
     }
     return floor;
 }

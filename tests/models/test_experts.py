@@ -158,13 +158,13 @@ def test_a_prefill_is_wide_static_matmuls(start, tmp_path, target, kind):
 
 def test_estimate_gives_the_cpu_experts_that_exist(report):
     """Nothing is executed, so their choice is whatever lay in memory."""
-    assert report("estimate", replace(LARGE, layers=2), "-c", 256)["dispatches"] == 3
+    assert report("estimate", replace(LARGE, layers=2), "-c", 256, "--tokens", 1)["dispatches"] == 3
 
 
 def test_unchosen_experts_take_no_time_in_integers(report):
     newest = {"qnn_dir": qnn_folder("htp-newest"), "weights": "int8"}
     models = FEW, replace(FEW, experts=64)
-    few, many = (report("estimate", each, "-c", 256, **newest) for each in models)
+    few, many = (report("estimate", each, "-c", 256, "--tokens", 1, **newest) for each in models)
     assert (few["dispatches"], many["dispatches"]) == (1, 1)
     assert many["estimated_us"] <= 1.5 * few["estimated_us"]
 

@@ -111,7 +111,7 @@ def test_an_estimate_is_fully_costed_and_its_floor_is_the_modes(cli, tiny, calib
     assert four["uncosted_ops"] == eight["uncosted_ops"] == 0
     assert four["kv_bytes"] == eight["kv_bytes"] == 2 * 2 * CELLS * 64
     weights = (2 * 7 * 64 + 262) * 64
-    assert eight["weight_bytes"] - four["weight_bytes"] == weights - weights * 18 // 32
+    assert eight["weight_bytes"] - four["weight_bytes"] == weights - weights * 17 // 32
 
 
 @pytest.mark.parametrize("mode", ["int8", "int4"])

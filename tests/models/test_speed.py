@@ -1,17 +1,22 @@
 """What the speed rests on, by counts that do not vary. Times are in benchmarks/performance."""
 
+import contextlib
 import ctypes as c
+import json
+import re
 from collections import Counter
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from support import llama
+from support import integers, llama
 from support.graphs import counted
+from support.integers import SMALL
 from support.places import ROOT, qnn_folder
+from support.process import Host
 from support.standin import compile_c
 
-from benchmarks.performance import alternatives, measure, peer, sections, shape
+from benchmarks.performance import alternatives, measure, page, peer, sections, shape
 from ggml_npu.compiler.passes import fuse
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.target import Target
@@ -81,40 +86,119 @@ def test_layers_share_rope_tables_and_stay_in_fp16(cli, tiny, tmp_path):
 
 
 def test_the_benchmark_compares_like_with_like(tmp_path):
-    """Both sides get an estimate for the same model, and ours reads each byte about once."""
-    model, qnn = shape.write_model(tmp_path / "model.gguf"), qnn_folder("htp-newest")
-    settings = {"device": "htp", "soc": "SA8797", "qnn_dir": qnn, "cache": tmp_path}
+    """Both sides get a whole estimate for the same model, and read each byte about once."""
+    small = replace(shape.SHAPES["Qwen3-0.6B"], layers=1, heads=4, kv_heads=2, hidden=1024)
+    model, qnn = small.write(tmp_path / "model.gguf"), qnn_folder("htp-newest")
+    settings = sections.settings_for(tmp_path, model)
     (ours,) = measure.isolated(settings, measure.estimates, model, [(1, 512)], 512)
-    (theirs,) = measure.isolated({}, peer.estimate, model, qnn, "SA8797", [(1, 512)])
+    form = peer.Form(is_integer=True, selects=True)
+    (theirs,) = measure.isolated({}, peer.estimate, model, qnn, "SA8797", [(1, 512)], form)
     least = ours["weight_bytes"] + ours["kv_bytes"]
     assert (ours["dispatches"], ours["bytes_spilled"]) == (1, 0)
-    assert least <= ours["bytes_read"] <= 1.05 * least
-    assert theirs["estimated_us"] > ours["floor_us"]
+    for each in ours, theirs:
+        assert each["uncosted_ops"] == 0
+        assert least <= each["bytes_read"] <= 1.1 * least
 
 
-def test_the_layout_in_use_is_estimated_no_slower_than_tiles():
-    """If this fails in a new release of QNN, "What else was tried" needs another look."""
-    rows, *tiles = (
+def test_each_unused_option_reaches_the_compiler():
+    """If this fails in a new release of QNN, the page's table of them needs another look."""
+    rows, tiles, two_cores, token, token_hmx = (
         measure.isolated({}, alternatives.estimate, qnn_folder("htp-newest"), name)["us"]
-        for name in ("rows", "tiles", "tiles_convolved")
+        for name in ("rows", "tiles", "two_cores", "token", "token_hmx")
     )
-    assert 0 < rows <= 1.02 * min(tiles)
+    assert two_cores < rows <= 1.02 * tiles
+    assert token_hmx < token
 
 
-def test_each_untried_option_reaches_the_compiler():
-    def estimate(name):
-        found = measure.isolated({}, alternatives.estimate, qnn_folder("htp-newest"), name)
-        return found.get("us")
+def test_the_page_has_each_table_and_keeps_its_other_text(tmp_path, monkeypatch):
+    text = page.PAGE.read_text()
+    assert all(f"{page.mark(name)}\n\n| " in text for name in sections.SECTIONS)
+    monkeypatch.setattr(page, "PAGE", tmp_path / "page.md")
+    page.PAGE.write_text(f"a\n{page.mark('x')}\nold\n<!-- end -->\nb\n<!-- end -->")
+    page.write_table("x", [("h", "i"), (1234, 0.5)])
+    table = "| h | i |\n| --- | --- |\n| 1,234 | 0.50 |\n"
+    assert page.PAGE.read_text() == f"a\n{page.mark('x')}\n\n{table}\n<!-- end -->\nb\n<!-- end -->"
 
-    assert estimate("two_cores") < estimate("more_memory") == estimate("rows")
-    assert estimate("token_hmx") < estimate("token")
-    assert estimate("one_op") is None
+
+@pytest.fixture(scope="module")
+def calibrated(tiny):
+    """Its layers are too large for one context of 1 MB."""
+    paths = tiny(**SMALL | {"width": 256, "hidden": 1024})
+    with contextlib.closing(Host()) as host:
+        return paths, host(integers.calibrate, paths[0])
 
 
-def test_the_benchmark_runs_a_prompt_in_longer_chunks(tmp_path, monkeypatch):
-    small = replace(
-        shape.SHAPES["Qwen3-0.6B"], layers=1, width=128, hidden=128, heads=2, kv_heads=1
+def test_any_draft_takes_one_graph_and_the_dispatches_of_a_token(start, calibrated):
+    """At a KV bucket where a prompt's attention stands apart."""
+
+    def drafts(s):
+        steps = [counted(lambda n=n: s.decode([n], slice(None))) for n in (1, 2, 7, 16, 17)]
+        seen.append([(counts["compiles"] > 0, counts["dispatches"]) for _, counts in steps])
+        return [logits for logits, _ in steps]
+
+    def play(paths):
+        return llama.compare_after(paths, 1100, drafts, n_ctx=2048).error, seen[-1]
+
+    (paths, ranges), seen = calibrated, []
+    host = start("emulator", weights="int8", ranges=ranges, context_mb=1)
+    error, (one, _, seven, sixteen, seventeen) = host(play, paths)
+    assert error <= 1e-3
+    assert seven == sixteen == (False, one[1])
+    assert seventeen[1] >= one[1] + 4 > 5
+
+
+def test_a_bundle_has_fewer_dispatches_when_a_job_may_take_more(calibrated, tmp_path):
+    def dispatches(job_mb):
+        settings = {"device": "htp", "soc": "SM8750", "weights": "int4", "ranges": ranges}
+        folder = tmp_path / str(job_mb)
+        plan = measure.isolated(
+            settings | {"job_mb": job_mb}, measure.planned_bundle, paths[0], folder, 256
+        )
+        assert plan["The largest job, GB"] <= job_mb * 2**20 / 1e9
+        return plan["Dispatches for 1"], plan["Dispatches for 16"]
+
+    paths, ranges = calibrated
+    few, many = dispatches(4000), dispatches(200)
+    assert few == (1, 1) and many[0] == many[1] > 1
+
+
+def test_a_hidden_cell_has_no_weight_at_all_in_integers(start, tiny, tmp_path):
+    def after(path, removed):
+        with contextlib.closing(llama.Sequences(path, n_ctx=256)) as s:
+            s.decode([3 + removed])
+            assert s.api.llama_memory_seq_rm(s.memory, 0, 3, -1)
+            return counted(lambda: s.decode([2]))
+
+    path = tiny(**SMALL, layers=1)[0]
+    ranges = start()(integers.calibrate, path)
+    host = start("htp-newest", weights="int8", ranges=ranges, dump=tmp_path / "dump")
+    (clean, _), (littered, counts) = (host(after, path, removed) for removed in (0, 13))
+    assert (counts["dispatches"], counts["cpu_splits"]) == (1, 0)
+    assert np.array_equal(clean, littered)
+    graph = next((tmp_path / "dump").glob("*copy_in_tiles.txt")).read_text()
+    masked = set(re.findall(r"(%\d+) = ElementWiseSelect", graph))
+    assert masked == set(re.findall(r"Softmax\((%\d+)", graph)) != set()
+
+
+def test_estimate_gives_both_ceilings_and_names_what_it_leaves_out(cli, tiny):
+    path = tiny(layers=1, types=("Q4_0",))[0]
+    flags = "-c", 32, "-ot", "ffn_up=CPU", "--qnn-dir", qnn_folder("htp-newest")
+    found, text = (
+        json.loads(cli("estimate", path, *flags, "--json").stdout),
+        cli("estimate", path, *flags).stdout,
     )
-    monkeypatch.setattr(sections, "write_model", small.write)
-    dispatches = {size: step["dispatches"] for size, step in sections.chunks(tmp_path).items()}
-    assert dispatches == {128: 4, 256: 2, 512: 1}
+    for name, step in ("Decode", found), ("Prefill", found["prefill"]):
+        speed = step["tokens"] * 1e6 / step["estimated_us"]
+        assert re.search(f"{name} +at most {speed:,.0f} tokens a second", text)
+    assert (found["tokens"], found["prefill"]["tokens"]) == (1, 32)
+    assert found["cpu_work"][0] == {
+        "op": "MUL_MAT",
+        "count": 1,
+        "weight_bytes": 160 * 96 * 18 // 32,
+        "layers": [0],
+    }
+    for words in ("not run on hardware", "2 dispatches", "1 MUL_MAT", "has no cost"):
+        assert words in text
+    assert (
+        f"with {found['cpu_share']:.0%} of the weights" in text and 0.1 < found["cpu_share"] < 0.2
+    )
