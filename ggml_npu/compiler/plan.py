@@ -26,7 +26,7 @@ from ggml_npu.ir.text import data_text, graph_text
 from ggml_npu.partition import pieces
 from ggml_npu.partition.cost import Cost, compiled_size, weights_of
 from ggml_npu.partition.shards import Budget, Sharding, layer_places, shard
-from ggml_npu.passes.watch import peaks_port, with_peaks
+from ggml_npu.passes.peaks import with_peaks
 from ggml_npu.qnn.backend import can_share_weights
 from ggml_npu.qnn.target import Numerics
 from ggml_npu.quant import signs
@@ -185,10 +185,9 @@ class _Planner:
         dump = Dump(lambda: snapshot_for(self._snapshot, self._scope, bucket))
         steps, outputs = [], list(g.ports.outputs)
         for piece in pieces.cut(self._target, graph, g.places, self._sharding):
-            with_watch, limits = with_peaks(self._target, piece.graph, watched)
+            with_watch, peaks = with_peaks(self._target, piece.graph, watched)
             piece = replace(piece, graph=with_watch)
-            if limits:
-                outputs.append(peaks_port(with_watch.outputs[-1], limits))
+            outputs += peaks
             home = self._home(piece, bucket, dump)
             home.context.buckets.append(bucket)
             steps.append((home, [piece.graph.inputs[i] for i in home.inputs], piece.graph.outputs))

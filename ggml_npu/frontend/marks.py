@@ -15,6 +15,7 @@ class Limit(NamedTuple):
     most: float = WATCH_LIMIT
     tensor: int = NONE
     factor: float = 1
+    length: int = 1
 
 
 class Change(NamedTuple):

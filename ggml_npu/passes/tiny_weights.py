@@ -1,6 +1,6 @@
 """Multiplies a matrix of tiny weights by a power of two, which the pass for scales takes out again.
 
-HTP expands packed weights to fp16, and one below 2^-14 may become zero.
+Below 2^-14, fp16 has fewer digits for a weight, or for the scale of a block of them.
 """
 
 import math
@@ -13,7 +13,7 @@ from ggml_npu.frontend import constants
 from ggml_npu.ir.graph import Array, Load, Value, derive
 from ggml_npu.ir.snapshot import Tensor, Type
 
-_TINY, _USUAL = 2.0**-9, 2.0**-6  # root mean squares of a row
+_TINY, _USUAL = 2.0**-11, 2.0**-6  # root mean squares of a row
 _SAMPLED_ROWS = 16
 
 

@@ -1,26 +1,22 @@
-"""Makes a graph give out the peaks of the values that could overflow, for C to read.
+"""Finds the values that could overflow, whose peaks a graph must give out.
 
 An overflow leaves a finite number, and the next product or norm hides it. So each node's result is
 watched, unless it is bounded by construction, or is only added to something that is watched.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
 
 import numpy as np
 
 from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.frontend.marks import Limit
 from ggml_npu.ir.graph import Graph, Op, Value
-from ggml_npu.passes import intervals
+from ggml_npu.passes import intervals, row_lengths
 from ggml_npu.passes.exponents import QUIETEST
 from ggml_npu.passes.intervals import MOVES, Interval
-from ggml_npu.qnn.builder import Builder
-from ggml_npu.qnn.target import Target
-from ggml_npu.wire import schema
-from ggml_npu.wire.plan import Port, PortKind
+from ggml_npu.wire.plan import PortKind
 from ggml_npu.wire.schema import WATCH_LIMIT
 
 _LARGEST = 65504.0
@@ -60,6 +56,7 @@ class _Survey:
         }
         # A mask's infinities are meant, and so are those of its sums.
         self._masks = {x for x in graph.inputs if x not in g.marks.tensors or x.dtype == np.float16}
+        self._lengths: dict[Value, float] = {}
         self._settled: set[Value] = set()  # moves of what has been dealt with
         for op in graph.ops:
             for x in op.inputs:
@@ -71,8 +68,21 @@ class _Survey:
     def _bounds_of(self, x: Value) -> Interval:
         return self._bounds.get(x) or intervals.of_constant(x)
 
+    def _length_of(self, x: Value) -> float:
+        return self._lengths.get(x, math.inf)
+
+    def _bound(self, op: Op) -> Interval:
+        matrix = self._marks.matrices.get(op.inputs[-1]) if op.type == "FullyConnected" else None
+        if not matrix or (length := self._length_of(op.inputs[0])) > _LARGEST:
+            return intervals.of_result(op, self._bounds_of)
+        peak = length * row_lengths.of_weights(matrix)
+        return Interval.about_zero(peak if peak <= WATCH_LIMIT else math.inf)
+
     def _take(self, op: Op, x: Value) -> None:
-        bounds = self._bounds[x] = intervals.of_result(op, self._bounds_of)
+        bounds = self._bounds[x] = self._bound(op)
+        self._lengths[x] = row_lengths.of_result(
+            op, self._length_of, lambda each: self._bounds_of(each).peak
+        )
         if self._passes_infinities(op):
             self._masks.add(x)
         if op.type in MOVES and self._settled.issuperset(self._reals(op)):
@@ -121,41 +131,3 @@ class _Survey:
     @staticmethod
     def _reals(op: Op) -> list[Value]:
         return [x for x in op.inputs if x.dtype.kind == "f"]
-
-
-def with_peaks(target: Target, graph: Graph, watched: Mapping[Value, Limit]) -> tuple[Graph, bytes]:
-    """One more output, if the graph makes any watched value. The bytes are its limits."""
-    groups: defaultdict[tuple[Limit, int], list[Value]] = defaultdict(list)
-    for place, op in enumerate(graph.ops):
-        if limit := watched.get(op.outputs[0]):
-            groups[limit, place if limit.least else -1].append(op.outputs[0])
-    if not groups:
-        return graph, b""
-    g = Builder(target)
-    output = g.output(g.concat([_peak_of(g, values) for values in groups.values()], 3))
-    ops = _interleaved(graph.ops, g.finish([output]).ops)
-    limits = b"".join(schema.LIMIT.pack(**limit._asdict()) for limit, _ in groups)
-    return Graph(graph.inputs, (*graph.outputs, output), ops), limits
-
-
-def peaks_port(value: Value, limits: bytes) -> Port:
-    return Port(value, PortKind.PEAKS, None, (1, 1, 1, value.size), table=limits)
-
-
-def _peak_of(g: Builder, values: Sequence[Value]) -> Value:
-    return reduce(g.maximum, (_largest(g, g.op("ElementWiseAbs", [x])) for x in values))
-
-
-def _largest(g: Builder, x: Value) -> Value:
-    for axis in range(len(x.shape)):
-        if x.shape[axis] > 1:
-            x = g.reduce("ReduceMax", x, axis)
-    return g.reshape(x, (1, 1, 1, 1))
-
-
-def _interleaved(ops: Sequence[Op], added: Sequence[Op]) -> tuple[Op, ...]:
-    """Each added op comes as soon as its inputs are there, so that no value is kept for it."""
-    places = {x: place for place, op in enumerate(ops) for x in op.outputs}
-    for op in added:
-        places[op.outputs[0]] = max(places.get(x, 0) for x in op.inputs)
-    return tuple(sorted([*ops, *added], key=lambda op: places[op.outputs[0]]))

@@ -131,7 +131,7 @@ class PortKind(IntEnum):
     int32, checked and moved into a window. ROWS is an output whose rows go where the `other` span
     says. ROTARY has cosines, then sines, of the span's positions. BLANK has zeros, since QNN wants
     every graph to have an input. SCRATCH passes from one call to a later one, and has no span.
-    PEAKS is an output of magnitudes with no span, and a wire_limit for each in the table.
+    PEAKS is an output with no span, and a wire_limit for each run of it in the table.
     OPERAND is an output of the rows that the matrix `other` multiplied to make the span, whose
     highest elements the host then computes again."""
 
@@ -405,10 +405,11 @@ ROTATION = Record(
 )
 LIMIT = Record(
     "wire_limit",
-    "For one element of a PEAKS port. Outside it, the run's results are not committed.",
+    "For the largest magnitude in a run of a PEAKS port. Outside it, no result is committed.",
     "float least, most",
     "int32_t tensor // if not WIRE_NONE, the magnitude times `factor` is this one's `inner`",
     "float factor",
+    "uint32_t length // of the run",
 )
 COST = Record(
     "wire_cost",

@@ -88,10 +88,9 @@ enum {
 // VIEW has the span's elements, and RANGE its bytes as they lie. INDEX has row numbers as int32,
 // checked and moved into a window. ROWS is an output whose rows go where the `other` span says. ROTARY
 // has cosines, then sines, of the span's positions. BLANK has zeros, since QNN wants every graph to
-// have an input. SCRATCH passes from one call to a later one, and has no span. PEAKS is an output of
-// magnitudes with no span, and a wire_limit for each in the table. OPERAND is an output of the rows
-// that the matrix `other` multiplied to make the span, whose highest elements the host then computes
-// again.
+// have an input. SCRATCH passes from one call to a later one, and has no span. PEAKS is an output with
+// no span, and a wire_limit for each run of it in the table. OPERAND is an output of the rows that the
+// matrix `other` multiplied to make the span, whose highest elements the host then computes again.
 enum {
     PORT_VIEW = 0,
     PORT_RANGE = 1,
@@ -400,13 +399,14 @@ typedef struct {
 } wire_rotation;
 _Static_assert(sizeof(wire_rotation) == 16, "it has no padding");
 
-// For one element of a PEAKS port. Outside it, the run's results are not committed.
+// For the largest magnitude in a run of a PEAKS port. Outside it, no result is committed.
 typedef struct {
     float least, most;
     int32_t tensor; // if not WIRE_NONE, the magnitude times `factor` is this one's `inner`
     float factor;
+    uint32_t length; // of the run
 } wire_limit;
-_Static_assert(sizeof(wire_limit) == 16, "it has no padding");
+_Static_assert(sizeof(wire_limit) == 20, "it has no padding");
 
 // What compiling the plans so far is expected to take.
 typedef struct {

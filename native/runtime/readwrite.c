@@ -3,11 +3,19 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/sections.h"
 #include "qnn/handles.h"
 #include "qnn/memory.h"
 
+static bool limits_cover(npu_bytes table, uint64_t start, uint64_t count) {
+    if (start % 4 || !bytes_take(&table, start, 1)) return false;
+    for (const wire_limit *limit; count; count -= limit->length)
+        if (!(limit = BYTES_TAKE(&table, 1, wire_limit)) || limit->length > count) return false;
+    return true;
+}
+
 // A plan comes from a file, so nothing in it is trusted before this has passed.
-static bool is_sound(const wire_port *port, size_t table_size, size_t *size) {
+static bool is_sound(const wire_port *port, npu_bytes table, size_t *size) {
     uint64_t element = port->element_size, total = element, by_axes = element, last = element;
     if (port->kind > PORT_OPERAND || port->rank < 1 || port->rank > WIRE_RANK) return false;
     if (element < 1 || element > 16 || (port->fill && element > sizeof port->fill)) return false;
@@ -30,15 +38,12 @@ static bool is_sound(const wire_port *port, size_t table_size, size_t *size) {
         return element == 4 && port->args[WINDOW_FIRST] >= 0 && port->args[WINDOW_PERIOD] > 0 &&
                width > 0 && count > 0 && count <= INT32_MAX / width;
     }
-    if (port->kind == PORT_PEAKS) {
-        uint64_t start = (uint64_t)port->args[0];
-        return (element == 2 || element == 4) && start % 4 == 0 && start <= table_size &&
-               total / element * sizeof(wire_limit) <= table_size - start;
-    }
+    if (port->kind == PORT_PEAKS)
+        return (element == 2 || element == 4) && limits_cover(table, (uint64_t)port->args[0], total / element);
     if (port->kind == PORT_ROTARY) {
         uint64_t start = (uint64_t)port->args[0];
-        return element == (port->converts == CONVERTS_CODES ? 2 : 4) && port->ne[2] == 2 && start % 4 == 0 && start <= table_size &&
-               (uint64_t)port->ne[0] * sizeof(wire_rotation) <= table_size - start;
+        return element == (port->converts == CONVERTS_CODES ? 2 : 4) && port->ne[2] == 2 && start % 4 == 0 && start <= table.size &&
+               (uint64_t)port->ne[0] * sizeof(wire_rotation) <= table.size - start;
     }
     return true;
 }
@@ -70,7 +75,7 @@ npu_status readwrite_open(npu_ports *ports, npu_device *device, const wire_port 
     for (size_t i = 0; i < count; i++) {
         npu_port *port = &ports->ports[ports->count++];
         memcpy(&port->wire, &wires[i], sizeof port->wire);
-        if (!is_sound(&port->wire, table.size, &port->size) ||
+        if (!is_sound(&port->wire, table, &port->size) ||
             (!port->wire.is_output && ports->input_count++ != i))
             return npu_fail("its description of tensor %zu is damaged", i);
         NPU_TRY(open_port(port));

@@ -40,19 +40,40 @@ typedef struct {
     float peak;
 } reading;
 
+// Without its sign, a larger number has larger bits, and NaN has the largest.
+static float peak_of_halves(const uint16_t *halves, size_t count) {
+    int16_t largest = 0;
+    for (size_t i = 0; i < count; i++) { // with no branch, so that it uses vectors
+        int16_t bits = (int16_t)(halves[i] & INT16_MAX);
+        largest = bits > largest ? bits : largest;
+    }
+    return real_read((const char *)&largest, sizeof largest);
+}
+
+static float peak_of_singles(const uint32_t *singles, size_t count) {
+    int32_t largest = 0;
+    for (size_t i = 0; i < count; i++) {
+        int32_t bits = (int32_t)(singles[i] & INT32_MAX);
+        largest = bits > largest ? bits : largest;
+    }
+    return float_of_bits((uint32_t)largest);
+}
+
 // Finds the next one that is outside its limit. `at` counts the readings of all ports.
 static bool next_alarm(const npu_ports *ports, size_t *at, reading *found) {
-    size_t first = 0;
+    size_t number = 0;
     for (const npu_port *port = ports->ports + ports->input_count; port < ports->ports + ports->count; port++) {
         if (port->wire.kind != PORT_PEAKS) continue;
-        const wire_limit *limits = (const wire_limit *)(ports->table + port->wire.args[0]);
-        size_t size = port->wire.element_size, end = first + port->size / size;
-        while (*at < end) {
-            size_t i = (*at)++ - first;
-            *found = (reading){&limits[i], fabsf(real_read(port->data + i * size, (int64_t)size))};
-            if (!(found->peak >= limits[i].least && found->peak <= limits[i].most)) return true;
+        const wire_limit *limit = (const wire_limit *)(ports->table + port->wire.args[0]);
+        size_t size = port->wire.element_size;
+        for (size_t start = 0; start < port->size; start += limit++->length * size) {
+            if (number++ < *at) continue;
+            *at = number;
+            const void *run = port->data + start;
+            *found =
+                (reading){limit, size == 2 ? peak_of_halves(run, limit->length) : peak_of_singles(run, limit->length)};
+            if (!(found->peak >= limit->least && found->peak <= limit->most)) return true;
         }
-        first = end;
     }
     return false;
 }
