@@ -1,7 +1,8 @@
 """A seed draws a small model, a device and a moment in a chat. One step must match ggml's CPU.
 
-ggml's CPU fills the cache, so the simulator runs that step alone. `make conformance SUITE=steps`
-sets DRAWN_CASES and DRAWN_SEED, which is the first seed.
+ggml's CPU fills the cache, so the simulator runs that step alone. If values leave fp16's range, the
+CPU stands in, and the step is run again with the scales that were learned.
+`make conformance SUITE=steps` sets DRAWN_CASES and DRAWN_SEED, which is the first seed.
 """
 
 import os
@@ -11,6 +12,7 @@ from dataclasses import dataclass
 import pytest
 from gguf import GGMLQuantizationType as Type
 from support import llama
+from support.models import LOUD
 from support.numbers import kl_divergence
 
 FIRST, COUNT = int(os.environ.get("DRAWN_SEED", 0)), int(os.environ.get("DRAWN_CASES", 0))
@@ -34,6 +36,7 @@ class Case:
     filled: int
     tokens: int
     outputs: slice
+    loud_place: int | None = None  # in the step
 
     @property
     def least_dispatches(self):
@@ -81,7 +84,35 @@ def draw(seed):
     outputs = r.choice([slice(-1, None), slice(None)])
     if r.random() < 0.2:  # as llama-server has it
         options |= {"n_seq_max": 2, "kv_unified": True}
-    return Case(target, settings, model, options, filled, tokens, outputs)
+    case = Case(target, settings, model, options, filled, tokens, outputs)
+    draw_extremes(r, case)
+    return case
+
+
+def draw_extremes(r, case):
+    """Real models have huge, tiny and offset values. Each weight stays within fp16's range."""
+
+    def size(low, high):
+        return 10 ** r.uniform(low, high) if r.random() < 0.5 else 1
+
+    def in_each_layer(**sizes):
+        layers = range(case.model["layers"])
+        return tuple((f"blk.{i}.{name}", x) for i in layers for name, x in sizes.items())
+
+    stream, gate, up = size(-1.5, 4), size(0, 2), size(1, 4)
+    written = stream * size(0, 0.8)
+    gains = in_each_layer(
+        ffn_gate=gate, ffn_up=up, ffn_down=max(written / gate / up, 1e-4), attn_output=written
+    )
+    case.model["gains"] += (("token_embd", stream), *gains)
+    if case.model["architecture"] == "llama":
+        case.model["biases"] = in_each_layer(attn_v=size(-1, 1), ffn_down=stream * size(-1, 1))
+        # In a quantised cache, an offset would take all the precision of its block.
+        if r.random() < 0.5 and case.options.get("type_k", Type.F16) in (Type.F16, Type.F32):
+            case.model["offsets"] = 2.0 ** r.randint(2, 8), 2.0 ** r.randint(2, 9)
+    if r.random() < 0.35:
+        case.model["loud"] = "blk.0.ffn_up", 10 ** r.uniform(2, 4.5)
+        case.loud_place = r.randrange(case.tokens)
 
 
 def draw_weights(r, queries):
@@ -98,19 +129,33 @@ def draw_architecture(r, context):
     return {"architecture": "mimo2", "window": window, "sinks": r.random() < 0.5}
 
 
+def run_step(paths, case):
+    """Twice, if ggml's CPU stood in."""
+    state = llama.filled_state(paths[1], case.filled, **case.options)
+    tokens = [LOUD if i == case.loud_place else 3 + 37 * i % 250 for i in range(case.tokens)]
+
+    def step(sequences):
+        sequences.restore(state)
+        return [sequences.feed([tokens], case.outputs)]
+
+    results = [llama.compare_script(paths, step, stands_in=True, **case.options)]
+    if results[0].counts["cpu_splits"]:
+        results.append(llama.compare_script(paths, step, **case.options))
+    return results
+
+
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_drawn_step(start, tiny, quick_simulator, seed):
+def test_a_drawn_step(start, tiny, seed):
     print(case := draw(seed))
-    host = start(case.target, LD_PRELOAD=quick_simulator, **case.settings)
-    script = llama.lengths(case.tokens, outputs=case.outputs)
-    result = host(llama.compare_after, tiny(**case.model), case.filled, script, **case.options)
-    divergence = kl_divergence(result.actual[0], result.expected[0])
-    print(f"error {result.error:.1e}, divergence {divergence:.1e}", result.counts)
-    assert result.counts["splits"] == 1
-    assert result.counts["dispatches"] >= case.least_dispatches
-    # ggml's CPU rounds the queries to a narrow cache's type, or to 8 bits. With an fp16 cache it
-    # adds up a token's values in fp16, so it is no nearer the truth than HTP is.
-    if case.options.get("type_k", Type.F16).name in NARROW_CACHES:
-        assert divergence <= 0.002
-    else:
-        assert result.error <= llama.TOLERANCE["htp"]
+    results = start(case.target, **case.settings)(run_step, tiny(**case.model), case)
+    assert results[-1].counts["dispatches"] >= case.least_dispatches
+    for result in results:
+        divergence = kl_divergence(result.actual[0], result.expected[0])
+        print(f"error {result.error:.1e}, divergence {divergence:.1e}", result.counts)
+        assert result.counts["splits"] == 1
+        # ggml's CPU rounds the queries to a narrow cache's type, or to 8 bits. With an fp16 cache
+        # it adds up a token's values in fp16, so it is no nearer the truth than HTP is.
+        if case.options.get("type_k", Type.F16).name in NARROW_CACHES:
+            assert divergence <= 0.002
+        else:
+            assert result.error <= llama.TOLERANCE["htp"]
