@@ -26,7 +26,7 @@ from ggml_npu.ir.text import data_text, graph_text
 from ggml_npu.partition import pieces
 from ggml_npu.partition.cost import Cost, compiled_size, weights_of
 from ggml_npu.partition.shards import Budget, Sharding, layer_places, shard
-from ggml_npu.passes.peaks import with_peaks
+from ggml_npu.passes.peaks import peaks_port, with_peaks
 from ggml_npu.qnn.backend import can_share_weights
 from ggml_npu.qnn.target import Numerics
 from ggml_npu.quant import signs

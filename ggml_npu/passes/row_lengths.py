@@ -11,25 +11,25 @@ from functools import lru_cache
 import numpy as np
 
 from ggml_npu.frontend import constants
-from ggml_npu.ir.graph import Load, Op, Value
+from ggml_npu.ir.graph import Array, Load, Op, Value
 from ggml_npu.ir.snapshot import Tensor, Type, block_of
 
 _RUN = 1 << 23  # weights are read so many at a time
 # Decoding would take far longer than reading the scales. For each fp16 scale of a block: its place,
-# and the most by which a weight multiplies it.
+# and the least and the most by which a weight multiplies it.
 _SCALES = {
-    Type.Q4_0: {0: 8},
-    Type.Q4_1: {0: 15, 2: 1},
-    Type.Q5_0: {0: 16},
-    Type.Q5_1: {0: 31, 2: 1},
-    Type.Q8_0: {0: 128},
-    Type.Q2_K: {80: 15 * 3, 82: 15},
-    Type.Q3_K: {108: 32 * 4},
-    Type.Q4_K: {0: 63 * 15, 2: 63},
-    Type.Q5_K: {0: 63 * 31, 2: 63},
-    Type.Q6_K: {208: 128 * 32},
-    Type.IQ4_NL: {0: 127},
-    Type.IQ4_XS: {0: 32 * 127},
+    Type.Q4_0: [(0, -8, 7)],
+    Type.Q4_1: [(0, 0, 15), (2, 1, 1)],
+    Type.Q5_0: [(0, -16, 15)],
+    Type.Q5_1: [(0, 0, 31), (2, 1, 1)],
+    Type.Q8_0: [(0, -128, 127)],
+    Type.Q2_K: [(80, 0, 15 * 3), (82, -15, 0)],
+    Type.Q3_K: [(108, -32 * 4, 32 * 4)],
+    Type.Q4_K: [(0, 0, 63 * 15), (2, -63, 0)],
+    Type.Q5_K: [(0, 0, 63 * 31), (2, -63, 0)],
+    Type.Q6_K: [(208, -128 * 32, 128 * 32)],
+    Type.IQ4_NL: [(0, -127, 113)],
+    Type.IQ4_XS: [(0, -32 * 127, 32 * 127)],
 }
 
 
@@ -68,12 +68,19 @@ def of_weights(matrix: Tensor) -> float:
 def longest_row(load: Load, type: Type, length: int) -> float:
     blocks = load()
     with np.errstate(over="ignore", invalid="ignore"):
-        if scales := _SCALES.get(type):
-            halves = blocks.view(np.float16)
-            sizes = sum(abs(halves[:, at // 2].astype(np.float32)) * n for at, n in scales.items())
-            share = block_of(type)[0]
+        if type in _SCALES:
+            sizes, share = _largest_in(blocks, type), block_of(type)[0]
         else:
             sizes, share = constants.decode(blocks, type).astype(np.float32, copy=False), 1
         rows = np.reshape(sizes, (-1, length // share))
         longest = math.sqrt(share * float(np.einsum("ij,ij->i", rows, rows).max()))
     return math.inf if math.isnan(longest) else longest
+
+
+def _largest_in(blocks: Array, type: Type) -> Array:
+    low = high = np.zeros(len(blocks), np.float32)
+    for at, *factors in _SCALES[type]:
+        scale = blocks.view(np.float16)[:, at // 2].astype(np.float32)
+        ends = [scale * factor for factor in factors]
+        low, high = low + np.minimum(*ends), high + np.maximum(*ends)
+    return np.asarray(np.maximum(-low, high))

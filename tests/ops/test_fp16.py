@@ -268,7 +268,7 @@ def test_an_overflow_fails_the_compute_if_the_user_asks_for_that(start):
 
 @pytest.mark.parametrize("type", [*(type.name for type in _SCALES), "F16", "BF16", "MXFP4"])
 def test_no_row_of_weights_is_longer_than_its_bound(type):
-    rows = np.random.default_rng(0).standard_normal((2, 256)) + [[0], [-7]]
+    rows = np.random.default_rng(0).standard_normal((2, 256)) - np.array([[0], [7]])
     for row in *rows, np.sign(rows[0]):
         stored, exact = quantize(row, type)
         blocks = stored.reshape(-1, block_of(Type[type])[1])
