@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from ggml_npu.errors import NpuError
+from ggml_npu.frontend.marks import Limit
 from ggml_npu.ir.graph import Array, Blocks, Channels, Graph, Value
 from ggml_npu.ir.quantization import Quantization
 from ggml_npu.qnn.builder import Builder
@@ -29,7 +30,7 @@ _TOLERANCE = 0.1  # rounding moves a result by 0.02, and the next multiple by 0.
 
 # For a PEAKS port of any of the trial's outputs.
 LIMITS = b"".join(
-    schema.LIMIT.pack(least=each - _TOLERANCE, most=each + _TOLERANCE, tensor=schema.NONE, factor=1)
+    schema.LIMIT.pack(**Limit(each - _TOLERANCE, each + _TOLERANCE)._asdict())
     for each in _EXPECTED
 )
 
