@@ -6,9 +6,10 @@ import sys
 
 import pytest
 from support import saved, standin
+from support.forking import forking_python
 from support.models import Tiny
 from support.places import CHEAPER, COMMAND, ROOT, TARGETS, environment, target_settings
-from support.process import Host
+from support.process import PYTHONPATH, Host
 
 
 def pytest_configure():
@@ -29,6 +30,13 @@ def quick_simulator(tmp_path_factory):
     standin.compile_c(source, library, "-O2", "-shared", "-fPIC", "-lm", "-ldl")
     CHEAPER["LD_PRELOAD"] = library
     return library
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _forked_compilers(quick_simulator, tmp_path_factory):
+    with forking_python(tmp_path_factory.mktemp("python"), environment(), PYTHONPATH) as python:
+        CHEAPER["python"] = python
+        yield
 
 
 @pytest.fixture(params=TARGETS)

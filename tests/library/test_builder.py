@@ -113,7 +113,7 @@ def test_the_process_outlives_a_compiler_that_crashes_or_hangs(start):
             assert g.compile(y)
         return stats()["compiler_starts"]
 
-    assert start(timeout=8)(run) == 3
+    assert start(timeout=8, python="")(run) == 3
 
 
 def test_the_builder_follows_the_vtcm_setting(start):

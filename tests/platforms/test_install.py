@@ -59,7 +59,9 @@ def test_installed_package_runs_a_model(repository, tiny, tmp_path, monkeypatch,
     # The host is this environment's llama-cpp-python, which takes minutes to build.
     host = [sys.executable, "-c", BARE_HOST, run(command, "plugin-path").strip(), tiny()[0]]
     assert Path(host[3]).is_relative_to(prefix)
-    env = environment(cache=tmp_path / "cache", stats=tmp_path / "stats", PATH=os.defpath)
+    env = environment(
+        cache=tmp_path / "cache", stats=tmp_path / "stats", PATH=os.defpath, python=""
+    )
     run(*host, env=env, cwd=tmp_path)
     stats = json.loads((tmp_path / "stats").read_text())
     assert (stats["device"], stats["dispatches"], stats["compiles"]) == ("QNN-CPU", 1, 3)

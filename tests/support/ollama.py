@@ -30,7 +30,7 @@ class Ollama:
 
     def _environment(self, **settings):
         """A service's: no Python on its PATH, a home of its own, and none of our variables."""
-        variables = {"PATH": "/nonexistent", "HOME": self.home, "XDG_CACHE_HOME": ""}
+        variables = {"PATH": "/nonexistent", "HOME": self.home, "XDG_CACHE_HOME": "", "python": ""}
         folders = sorted({path.parent for path in self.libraries.glob("*/*ggml-*")})
         for folder in folders[:1]:
             variables["GGML_BACKEND_PATH"] = min(folder.glob("libggml-*.so*"))

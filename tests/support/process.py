@@ -14,6 +14,7 @@ import cloudpickle
 
 from support.places import ROOT, environment
 
+PYTHONPATH = f"{ROOT}:{ROOT / 'tests'}"
 TIMEOUT_SECONDS = 600
 
 
@@ -25,7 +26,7 @@ class Host:
         self._output = [tempfile.TemporaryFile("a+") for _ in range(2)]  # noqa: SIM115
         self.process = subprocess.Popen(
             [sys.executable, "-m", "support.process", str(theirs.fileno())],
-            env=environment(PYTHONPATH=f"{ROOT}:{ROOT / 'tests'}", **settings),
+            env=environment(PYTHONPATH=PYTHONPATH, **settings),
             pass_fds=[theirs.fileno()],
             stdout=self._output[0],
             stderr=self._output[1],

@@ -1,6 +1,5 @@
 """The formats' one definition, the digests in every key, and graphs as text."""
 
-
 import numpy as np
 from support import graphs
 from support.places import ROOT
