@@ -1,20 +1,22 @@
 """Lowers what a chunk's graph does otherwise than ggml's: its caches, masks and padding."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
 from ggml_npu.frontend.dataflow import Dataflow
 from ggml_npu.ir.graph import Value
-from ggml_npu.ir.snapshot import Tensor, Type
+from ggml_npu.ir.snapshot import Node, Tensor, Type
 from ggml_npu.lower import lower
 from ggml_npu.lower.attention.kv_attention import lower_attention
 from ggml_npu.lower.attention.kv_windows import lower_cache
 from ggml_npu.lower.attention.masking import MASKED, widened
+from ggml_npu.shapes import rollback
 from ggml_npu.shapes.buckets import attention_of, window_of
 from ggml_npu.wire.plan import Bucket
-from ggml_npu.wire.schema import RoleKind
+from ggml_npu.wire.schema import SAVING, RoleKind
 from ggml_npu.wire.signature import Signature
 
 Lowerings = dict[int, Callable[[], None]]  # by a node's place in the snapshot
@@ -29,11 +31,16 @@ def prepare_chunk(
     found: Lowerings = {}
     if bucket.tokens > 1:
         g.pad_tokens(count, bucket.tokens)
-        for role in signature.having(RoleKind.TAIL):
+        for role in () if bucket.least == SAVING else signature.having(RoleKind.TAIL):
             g.substitute(tensors[role.tensor], partial(_tail, g, tensors[role.tensor], role.start))
         for role in signature.having(RoleKind.SCANNED):
             found[role.tensor] = partial(_scan, g, tensors[role.tensor], bucket.tokens)
     g.has_one_slot = bool(signature.having(RoleKind.STATE))
+    for role in signature.having(RoleKind.SAVES):
+        found[role.tensor] = partial(_save, g, tensors[role.tensor], len(tensors) + 1)
+        if tensors[role.tensor].op == "SET_ROWS":
+            cast = tensors[role.tensor].src(1).root
+            found |= {node.index: _nothing for node in (cast, cast.src(0), cast.src(0).src(0))}
 
     caches, attention = attention_of(tensors) if signature.having(RoleKind.CACHE) else ([], [])
     for each in attention if signature.fuses else ():
@@ -48,6 +55,11 @@ def prepare_chunk(
         found[cache.write.index] = partial(lower_cache, g, cache, window)
     for role in signature.having(RoleKind.MASK, RoleKind.PICKED_MASK):
         g.substitute(tensors[role.tensor], partial(_mask, g, tensors[role.tensor]))
+    masks: dict[int, Tensor] = {}
+    for role in signature.having(RoleKind.UNMASKED):
+        rows, width = bucket.tokens, window_of(signature, bucket, role.group)
+        mask = masks.setdefault(role.group, _floats(role.tensor, rows, width))
+        found[role.tensor] = partial(_attend_with, g, tensors[role.tensor], mask)
     return found
 
 
@@ -57,6 +69,29 @@ def _nothing() -> None:
 
 def _mask(g: Dataflow, mask: Tensor) -> Value:
     return widened(g, g.ports.step_mask(mask, mask.shape[3], MASKED))
+
+
+def _floats(index: int, rows: int, width: int) -> Tensor:
+    size = 4 * rows * width
+    return Tensor(index, Type.F32, (1, 1, rows, width), (size, size, 4 * width, 4))
+
+
+def _attend_with(g: Dataflow, node: Node, mask: Tensor) -> None:
+    """The mask has an attention's index, since C puts it in that span."""
+    operand, place = replace(mask, index=-1), 3 if node.op == "FLASH_ATTN_EXT" else 1
+    g.substitute(operand, _mask(g, mask))
+    masked = replace(node, sources=(*node.sources[:place], operand, *node.sources[place + 1 :]))
+    lower(g, masked)
+    g.write(node, g.read(masked))
+
+
+def _save(g: Dataflow, store: Node, spans_of_a_lane: int) -> None:
+    """Gives out each token's state in a lane of its own, after the first."""
+    for lane, state in enumerate(rollback.saved_states(store), 1):
+        flat = _floats(store.index + lane * spans_of_a_lane, 1, state.size)
+        offset = store.offset + (lane - 1) * store.root.strides[2]
+        target = replace(store, index=flat.index, shape=flat.shape, strides=flat.strides)
+        g.write(replace(target, offset=offset), g.read(state))
 
 
 def _tail(g: Dataflow, view: Tensor, along: int) -> Value:

@@ -52,7 +52,7 @@ def find_attention(nodes: Sequence[Node], caches: Sequence[Cache]) -> list[Atten
         found = [
             _flash(node, by_view) if node.op == "FLASH_ATTN_EXT" else _plain(node, by_view, users)
             for node in nodes
-            if attends(node) and (node.op == "SOFT_MAX" or node.src(1) in by_view)
+            if attends(node) and _may_read(node, by_view)
         ]
     except NoSignature:
         return []
@@ -67,6 +67,12 @@ def find_attention(nodes: Sequence[Node], caches: Sequence[Cache]) -> list[Atten
     if any(firsts[each.keys.write].caches != each.caches for each in found):
         return []
     return [replace(each, stores=firsts[each.keys.write] is each) for each in found]
+
+
+def _may_read(node: Node, caches: Mapping[Tensor, Cache]) -> bool:
+    if node.op == "FLASH_ATTN_EXT":
+        return node.src(1) in caches
+    return node.src(0).op != "MUL_MAT" or node.src(0).src(0) in caches
 
 
 def _flash(node: Node, caches: Mapping[Tensor, Cache]) -> Attention:

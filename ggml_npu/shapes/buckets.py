@@ -1,5 +1,6 @@
 """The few sizes for which a signature's graphs are compiled, and its snapshot at each."""
 
+import itertools
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,7 +11,7 @@ from ggml_npu.shapes.attention import Attention, find_attention
 from ggml_npu.shapes.caches import Cache, find_caches
 from ggml_npu.wire.plan import Bucket
 from ggml_npu.wire.request import Scope
-from ggml_npu.wire.schema import LARGE_CHUNK, SMALL_CHUNK, WINDOWS, RoleKind
+from ggml_npu.wire.schema import LARGE_CHUNK, SAVING, SMALL_CHUNK, WINDOWS, RoleKind
 from ggml_npu.wire.signature import (
     CELLS,
     CLEARED,
@@ -21,6 +22,8 @@ from ggml_npu.wire.signature import (
     MOVED,
     OUTPUTS,
     PICKS,
+    SAVED,
+    SAVES,
     SLOTS,
     STREAMS,
     TOKENS,
@@ -56,16 +59,22 @@ def buckets(scope: Scope, both_kinds: bool = False) -> list[Bucket]:
         return [Bucket()]
     if lengths := signature.lengths:
         return [Bucket(n, below + 1) for n, below in zip(lengths, (0, *lengths), strict=False)]
-    rungs, kinds = [scope.windows], [scope.many_outputs]
+    encoded = {role.group for role in signature.having(RoleKind.ENCODED)}
+    choices = (
+        dict.fromkeys(signature.groups[group].windows) if group in encoded else [window]
+        for group, window in enumerate(scope.windows)
+    )
+    rungs, kinds = list(itertools.product(*choices)), [scope.many_outputs]
     if scope.is_whole and (ladders := [group.windows for group in signature.groups[:2]]):
         unused = (0,) * (2 - len(ladders))
         rungs = list(dict.fromkeys((*rung, *unused) for rung in zip(*ladders, strict=True)))
     if scope.is_whole or both_kinds:
         kinds = [False, True] if signature.having(RoleKind.OUTPUTS) else [False]
-    found = []
+    found, saves = [], {role.start for role in signature.having(RoleKind.SAVES)}
     for kind in kinds:
         for rung in rungs:
             found += [Bucket(*chunk, kind, rung) for chunk in CHUNKS[kind]]
+            found += [Bucket(planes, SAVING, kind, rung) for planes in saves]
             found += [Bucket(1, 1, kind, rung, signature.lanes)] * bool(
                 signature.lanes and not kind
             )
@@ -81,6 +90,7 @@ def snapshot_for(snapshot: Sequence[Tensor], scope: Scope, bucket: Bucket) -> Se
         return snapshot
     values = dict.fromkeys((TOKENS, OUTPUTS, PICKS, CELLS[0]), bucket.tokens)
     values[STREAMS] = bucket.lanes or 1
+    values[SAVES] = values[SAVED] = bucket.tokens if bucket.least == SAVING else 1
     if not (signature.lengths or bucket.many_outputs):
         values |= {OUTPUTS: values[STREAMS], PICKS: 1}
     cached = {role.group for role in signature.having(RoleKind.CACHE)}

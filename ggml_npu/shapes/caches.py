@@ -11,6 +11,7 @@ from ggml_npu.wire.signature import FIRST_STREAM, STREAMS, Number, Size
 # Which source is the mask, of the ops that take one, and of those that pass one on.
 _TAKES_MASK = {"FLASH_ATTN_EXT": 3, "SOFT_MAX": 1, "LIGHTNING_INDEXER": 3}
 _PASSES_MASK = {"CPY": (0,), "CONT": (0,), "TOP_K_MASK": (0,), "ADD": (0, 1)}
+_CELL_PADDING = 256  # hosts round the cells of a cache up to a multiple of this
 _FARTHEST_MASK = 4  # ops between an input and the attention that it masks
 
 
@@ -67,10 +68,11 @@ class Cache:
 
 @dataclass
 class Group:
-    """With no cache, its masks go with keys and values that are inputs."""
+    """With no cache, its masks go with keys and values that are inputs, or are made of one."""
 
     masks: list[Tensor] = field(default_factory=list)
     caches: list[Cache] = field(default_factory=list)
+    unmasked: tuple[int, int] | None = None  # with no mask either: its cells, and the most of them
 
 
 def _operands(node: Node) -> list[Tensor]:
@@ -175,3 +177,29 @@ def find_groups(nodes: Sequence[Node], caches: Sequence[Cache]) -> list[Group]:
         require(leader(cache.indices) in groups, "a cache is read with no mask")
         groups[leader(cache.indices)].caches.append(cache)
     return list(groups.values())
+
+
+def find_unmasked_group(nodes: Sequence[Node]) -> Group | None:
+    """Keys that an encoder has stored, as in whisper.cpp, if they leave room for more.
+
+    Keys that fill their tensor are read faster as they are, with no mask and no padding.
+    """
+    keys = {
+        key
+        for node in nodes
+        if (key := _unmasked_keys(node)) and key.root.persistent and not key.root.kept
+    }
+    if len({(key.root, key.shape[2]) for key in keys}) != 1 or not all(key.size for key in keys):
+        return None
+    first = next(iter(keys))
+    cells = first.shape[2]
+    most = first.root.size * cells // sum(key.size for key in keys)
+    return Group(unmasked=(cells, most)) if most - cells >= _CELL_PADDING else None
+
+
+def _unmasked_keys(node: Node) -> Tensor | None:
+    if node.op == "FLASH_ATTN_EXT" and not node.sources[3]:
+        return node.src(1)
+    if node.op == "SOFT_MAX" and not node.sources[1] and node.src(0).op == "MUL_MAT":
+        return node.src(0).src(0)
+    return None

@@ -67,6 +67,7 @@ class Labelling:
         self.pick_list: Tensor | None = None
         self.cells: list[Number] = []  # those that an input may have
         self.loose_cells: list[Number] = []  # of those, the ones with no cache in this graph
+        self.unmasked_cells: list[Number] = []  # of those, the ones that come with no mask
         self.segments: dict[Tensor, Segment] = {}  # of views of a cache
         self.settled: set[Node] = set()  # nodes that need no rule
         self.run_writes: dict[Node, Axis] = {}  # what each write to a run of cells must be given
@@ -84,7 +85,7 @@ class Labelling:
             params: dict[int, Size] = {}
             if tensor.op == "PAD":  # a topology leaves out its amounts
                 params |= enumerate(struct.unpack("<16i", tensor.params))
-                params |= self._known.get(("params", tensor), {})
+            params |= self._known.get(("params", tensor), {})
             actual = (tensor.offset, *tensor.shape[::-1], *tensor.strides[::-1])
             for (_, size, is_ignored), number in zip(geometry.slots(), actual, strict=False):
                 require(
@@ -254,6 +255,9 @@ class Labelling:
         streams = [place for place in places(self.streams) if 0 in place] if self.streams else [{}]
         options = [a | b for a in streams for b in loose if not a.keys() & b.keys()]
         options += [*by_token, *(a | b for a in by_token for b in cells if min(b) > max(a)), {}]
+        pairs = [(TOKENS, each) for each in ([TOKENS] if self.is_undivided else self.cells)]
+        if outermost == 3 and not self.streams:  # as T5's relative positions are
+            options += [place for each in pairs for place in places(each) if 3 in place]
         for option in options:
             yield tuple(option.get(i) or axis(n) for i, n in enumerate(shape))
 
@@ -266,6 +270,13 @@ class Labelling:
         require(not state.is_new, "a state is advanced twice")
         self._known["advanced", node] = new = replace(state, is_new=True)
         return new
+
+    def supply_mask(self, node: Node, scores: Axes) -> bool:
+        cells = next((each for each in self.unmasked_cells if scores[3] == (each,)), None)
+        if not cells or scores[2] != (TOKENS,) or node.kept:
+            return False
+        self._known["unmasked", node] = cells
+        return True
 
     def vary(self, node: Node, param: int, size: Size) -> None:
         self._known["params", node] = {param: size}

@@ -26,7 +26,7 @@ from ggml_npu.shapes.axes import (
     require,
     variables,
 )
-from ggml_npu.wire.signature import CELLS, TOKENS, Number, Size
+from ggml_npu.wire.signature import CELLS, SAVES, TOKENS, Number, Size
 
 _T = TypeVar("_T")
 _ROPE_SECTIONS = 8  # a token has four positions
@@ -61,6 +61,9 @@ class Proof(Protocol):
 
     def advance(self, node: Node, state: State) -> State:
         """The new state that this node makes of an old one. The graph must store it."""
+
+    def supply_mask(self, node: Node, scores: Axes) -> bool:
+        """Whether an attention that has no mask will get one, which hides padded cells."""
 
     def vary(self, node: Node, param: int, size: Size) -> None:
         """Says that a parameter follows the variables."""
@@ -305,9 +308,14 @@ def _masked(s: Proof, scores: Label, mask: Tensor | None) -> None:
         require(hides and len(scores.axes[3]) == 1, "it would attend padding")
 
 
+def _attends(s: Proof, node: Node, scores: Label, mask: Tensor | None) -> None:
+    if mask or not s.supply_mask(node, scores.axes):
+        _masked(s, scores, mask)
+
+
 def softmax(s: Proof, node: Node) -> Label:
     scores = s.of(node.src(0))
-    _masked(s, scores, node.sources[1])
+    _attends(s, node, scores, node.sources[1])
     _fixed(s, node.sources[2])
     is_by_head = node.sources[2] or any(node.params[4:8])  # sinks or ALiBi
     require(not (is_by_head and variables(scores.axes[1])), "the heads vary")
@@ -319,7 +327,7 @@ def attention(s: Proof, node: Node) -> Label:
     require(k[:3] == v[:3], "keys and values differ in their cells")
     require(not variables(q[1], q[3], k[1], k[3], v[3]), "the heads vary")
     _broadcasts(k[:1], q[:1])
-    _masked(s, Label((*q[:3], k[2])), node.sources[3])
+    _attends(s, node, Label((*q[:3], k[2])), node.sources[3])
     _fixed(s, node.sources[4])
     require(not node.sources[5], "it attends chosen cells")
     return Label((q[0], q[2], q[1], v[3]))
@@ -370,14 +378,18 @@ def _scan(s: Proof, node: Node, state: Label, output: Tensor, *by_token: Axes) -
     for axes in by_token:
         is_usual = axes[:2] == (s.streams, (TOKENS,)) and not variables(*axes[2:])
         require(is_usual, "the tokens lie unusually")
-    require(struct.unpack_from("<i", node.params)[0] <= 1, "it keeps the states of several tokens")
+    planes: Size = max(struct.unpack_from("<i", node.params)[0], 1)
+    require(planes in (1, s.values.get(SAVES)), "it keeps the states of several tokens")
+    if planes != 1:
+        planes = SAVES
+        s.vary(node, 0, planes)
     is_given = s.is_undivided and not state.varies and node.op != "SSM_SCAN"
     require(state.state or is_given, "it starts from no stored state")
     count = state.state.size if state.state else node.src(5).size
     outputs = axis(*s.tokens, *output.shape[2:])
     row = 1 if node.op == "SSM_SCAN" else node.shape[3]
     rows = length(s.tokens) * (output.shape[2] * output.shape[3] // row)
-    rows += length(s.streams) * (count // row)
+    rows += length(s.streams) * (count // row) * planes
     axes = ((), (), (), (rows,)) if row == 1 else ((), (), (rows,), (row,))
     last = Segment(dense_geometry(node, axes).strides[3] * length(outputs), ())
     if state.state:

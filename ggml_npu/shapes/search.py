@@ -3,15 +3,15 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
-from ggml_npu.ir.snapshot import Node, Tensor, block_of
-from ggml_npu.shapes import states
-from ggml_npu.shapes.axes import Axis, Label, Padding, axis, require, variables
+from ggml_npu.ir.snapshot import Node, Tensor, Type, block_of
+from ggml_npu.shapes import rollback, states
+from ggml_npu.shapes.axes import Axis, Label, Padding, State, axis, require, variables
 from ggml_npu.shapes.buckets import PADDED_LENGTHS, attention_of, instantiate, windows_for
 from ggml_npu.shapes.caches import Cache, Group
 from ggml_npu.shapes.proof import Labelling
 from ggml_npu.shapes.rules import Rule
 from ggml_npu.wire import signature as wire
-from ggml_npu.wire.schema import LANES, NONE, RoleKind
+from ggml_npu.wire.schema import LANES, NONE, WINDOWS, RoleKind
 from ggml_npu.wire.signature import (
     CELLS,
     CLEARED,
@@ -21,6 +21,8 @@ from ggml_npu.wire.signature import (
     FIRST_STREAM,
     OUTPUTS,
     PICKS,
+    SAVED,
+    SAVES,
     STREAMS,
     TOKENS,
     Geometry,
@@ -34,6 +36,11 @@ Orders = Callable[[Sequence[Cache], bool], Sequence[Order]]
 Rules = Mapping[str, Rule | None]
 
 
+def _padded_lengths(count: int) -> tuple[int, ...]:
+    """Those of the graphs that are compiled together with the one that holds this many."""
+    return PADDED_LENGTHS if count <= PADDED_LENGTHS[-1] else (1 << (count - 1).bit_length(),)
+
+
 class Search:
     def __init__(
         self,
@@ -45,6 +52,7 @@ class Search:
         self._tensors, self._s, self._roots = tensors, labelling, roots
         self._nodes = [tensor for tensor in tensors if tensor.op]
         self._roles: dict[tuple[int, RoleKind], Role] = {}
+        self._saves: list[Node] = []
         self._tokens = labelling.values[TOKENS]
         self.may_be_cut = self._tokens > 1 and not labelling.is_undivided  # one token may mislead
         # Further groups show as many cells as the first, so that must be the largest.
@@ -60,6 +68,10 @@ class Search:
         for index, group in enumerate(self._groups):
             if s.is_undivided:
                 self._start_masks(group)
+            elif group.unmasked:
+                s.values[CELLS[index]] = group.unmasked[0]
+                s.loose_cells.append(CELLS[index])
+                s.unmasked_cells.append(CELLS[index])
             else:
                 self._start_group(index, group)
         s.follow(self._nodes, rules)
@@ -93,9 +105,40 @@ class Search:
             self._give(root, RoleKind.STATE)
         for ids, start in found.sources.items():
             self._give(ids, RoleKind.SOURCES, start=start)
+        if planes := rollback.count_planes(found.stores):
+            s.values |= {SAVES: planes, SAVED: min(planes, self._tokens)}
+            self._saves = found.stores
+        for store in self._saves:
+            order = rollback.plane_order(store)
+            readers = {
+                node for node in self._nodes for it in node.sources if it and it.root in order
+            }
+            require(readers <= {store, *order}, "its planes are in another order")
+            s.settled |= {store, *order}
+
+    def _finish_saves(self) -> list[State]:
+        s, stored = self._s, []
+        labels, geometries = s.found("label"), s.found("geometry")
+        for store in self._saves:
+            source, planes = store.src(0).root, s.values[SAVES]
+            require(source.op and source in labels, "it stores something else as a state")
+            state, found = rollback.follow_store(
+                store, labels[source], geometries[source], s.streams, planes
+            )
+            for tensor, geometry in found.items():
+                s.record(tensor, None, geometry)
+            self._give(store, RoleKind.SAVES, start=planes)
+            if store.op == "SET_ROWS":
+                self._give(store.src(0), RoleKind.TAIL, start=3)
+            stored.append(state)
+        for root in self._roots if self._saves else ():  # C moves whole slots
+            sizes = (state.size for state in stored if state.root is root)
+            require(sum(sizes) == root.shape[3], "a part of a state is not saved")
+        return stored
 
     def _finish_states(self) -> None:
         advanced, stored = (list(self._s.found(kind).values()) for kind in ("advanced", "stored"))
+        stored += self._finish_saves()
         is_once = len(set(advanced)) == len(advanced) == len(stored)
         require(is_once and set(advanced) == set(stored), "a recurrent state is not stored")
         for view, along in self._s.found("tail").items():
@@ -186,18 +229,41 @@ class Search:
         """A copy of a part of a cache still has the stride from one of its streams to the next."""
         if group.caches:
             return group.caches[0].cells
+        if group.unmasked:
+            return group.unmasked[1]
         width = group.masks[0].shape[3]
-        keys = (
+        if self._is_encoded(group):
+            return _padded_lengths(width)[-1]
+        copies = (k for k in self._keys(group) if not k.root.op and k.strides[2])
+        return max([width, *(k.strides[0] // k.strides[2] for k in copies)])
+
+    def _keys(self, group: Group) -> list[Tensor]:
+        """Whatever may be the keys that go with its masks."""
+        operands = (
             n.src(1 if n.op == "FLASH_ATTN_EXT" else 0)
             for n in self._nodes
             if n.op in ("FLASH_ATTN_EXT", "MUL_MAT")
         )
-        copies = (
-            k
-            for k in keys
-            if k.shape[2] == width and not (k.root.op or k.root.constant) and k.strides[2]
-        )
-        return max([width, *(k.strides[0] // k.strides[2] for k in copies)])
+        width = group.masks[0].shape[3]
+        return [k for k in operands if k.shape[2] == width and not k.root.constant]
+
+    def _is_encoded(self, group: Group) -> bool:
+        """Whether the graph computes its keys anew for each batch, as T5's decoder does."""
+        if group.caches or group.unmasked:
+            return False
+        roots = [k.root for k in self._keys(group) if not k.root.persistent]
+        sources = (root.src(0).root if root.op in ("CPY", "CONT") else root for root in roots)
+        return bool(roots) and all(source.op for source in sources)
+
+    def _windows(self, index: int, weights_in_cells: float) -> wire.Group:
+        group = self._groups[index]
+        cells = self._capacity(group)
+        if group.unmasked:
+            return wire.Group(cells, (cells,) * WINDOWS)
+        if self._is_encoded(group):
+            self._give(group.masks[0], RoleKind.ENCODED, index)
+            return wire.Group(cells, (*_padded_lengths(cells), *(cells,) * WINDOWS)[:WINDOWS])
+        return wire.Group(cells, windows_for(cells, weights_in_cells))
 
     # What C must narrow to a chunk
 
@@ -242,6 +308,13 @@ class Search:
         require(is_dense and not self._check_edge(label, what), f"{what} has gaps or cells")
 
     def _check_input(self, tensor: Tensor, label: Label) -> None:
+        s = self._s
+        groups = {TOKENS: NONE} if s.is_undivided else {each: CELLS.index(each) for each in s.cells}
+        for cells, group in groups.items():
+            if label.axes == ((), (), (), (TOKENS, cells)) and cells not in s.loose_cells:
+                is_list = tensor.type == Type.I32 and not (tensor.view_of or s.streams)
+                require(is_list, "an input interleaves tokens")
+                return self._give(tensor, RoleKind.PAIRS, group)
         for cells in self._check_edge(label, "an input"):
             if not self._s.is_undivided and self._groups[CELLS.index(cells)].caches:
                 is_like_mask = label.axes[2:] == (self._s.tokens, (cells,)) and not tensor.view_of
@@ -252,7 +325,7 @@ class Search:
 
     def _undivided(self, signature: Signature) -> Signature:
         if self._tokens > PADDED_LENGTHS[-1]:
-            longest = 1 << (self._tokens - 1).bit_length()
+            (longest,) = _padded_lengths(self._tokens)
             return replace(signature, shortest=longest // 2 + 1, lengths=(longest,))
         labels = self._s.found("label")
         is_encoder = any(variables(labels[mask].axes[3]) for g in self._groups for mask in g.masks)
@@ -262,6 +335,8 @@ class Search:
         require(not self._s.picks or self._s.found("list"), "its positions are computed")
         for ids in self._s.found("list"):
             self._give(ids, RoleKind.OUTPUTS)
+        for node, cells in self._s.found("unmasked").items():
+            self._give(node, RoleKind.UNMASKED, CELLS.index(cells))
         # With several tokens and outputs, no axis is in doubt.
         sample = self._s.values | {
             TOKENS: 3,
@@ -289,7 +364,7 @@ class Search:
 
         weights = sum(tensor.extent for tensor in self._tensors if tensor.constant)
         weights_in_cells = weights / sum(c.cell_size for c in caches) if caches else float("inf")
-        capacities = map(self._capacity, self._groups)
+        groups = [self._windows(index, weights_in_cells) for index in range(len(self._groups))]
         has_lanes = (
             attention
             and self._s.streams
@@ -298,9 +373,7 @@ class Search:
         )
         return replace(
             signature,
-            groups=[
-                wire.Group(cells, windows_for(cells, weights_in_cells)) for cells in capacities
-            ],
+            groups=groups,
             roles=list(self._roles.values()),
             lanes=min(caches[0].streams, LANES)
             if has_lanes and not signature.having(RoleKind.BY_CELL)

@@ -14,7 +14,7 @@ from ggml_npu.shapes import states
 from ggml_npu.shapes.attention import attends
 from ggml_npu.shapes.axes import NoSignature, require
 from ggml_npu.shapes.buckets import PADDED_LENGTHS
-from ggml_npu.shapes.caches import find_caches, find_groups
+from ggml_npu.shapes.caches import find_caches, find_groups, find_unmasked_group
 from ggml_npu.shapes.proof import Contradiction, Labelling
 from ggml_npu.shapes.search import Orders, Rules, Search
 from ggml_npu.wire.signature import (
@@ -103,13 +103,17 @@ def _searches(
         outermost = [next((n for n in t.shape[:3] if n > 1), 1) for t in inputs if t.size > 1]
         firsts = [t.shape[1] * t.shape[2] for t in inputs if streams > 1 and t.shape[1] == streams]
         firsts += [node.shape[1] * node.shape[2] for node in nodes if node.op == "SSM_CONV"]
-        # One row shows nothing, and programs with very many mostly have no other count.
-        least, most = (1, 1 << 30) if roots else (2, PADDED_LENGTHS[-1])
-        totals = [n for n in dict.fromkeys([*firsts, *outermost]) if least <= n <= most][:3]
+        counts = [n for n in dict.fromkeys([*firsts, *outermost]) if n > (0 if roots else 1)]
+        totals = sorted(counts, key=lambda n: n > PADDED_LENGTHS[-1] and not roots)[:3]
+    unmasked = find_unmasked_group(nodes) if caches else None
     may_be_more = any(cache.streams > 1 for cache in caches) and not roots
     for rank, total in enumerate(totals):
         if total % streams or (is_undivided and (streams > 1 or total == 1)):
             continue
         for is_variable in [True] * (streams > 1 or may_be_more) + [False] * (streams == 1):
             values = {TOKENS: total // streams} | ({STREAMS: streams} if is_variable else {})
-            yield rank, Search(tensors, Labelling(tensors, values, is_undivided), roots, groups)
+            for each in [[*groups, unmasked], groups] if unmasked else [groups]:
+                yield (
+                    rank,
+                    Search(tensors, Labelling(tensors, dict(values), is_undivided), roots, each),
+                )

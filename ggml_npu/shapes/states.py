@@ -45,6 +45,7 @@ class States:
     geometry: dict[Tensor, Geometry] = field(default_factory=dict)
     settled: set[Node] = field(default_factory=set)  # nodes that need no rule
     sources: dict[Tensor, int] = field(default_factory=dict)  # as a role's `start` has it
+    stores: list[Node] = field(default_factory=list)
 
 
 def find_roots(nodes: Sequence[Node]) -> dict[Tensor, list[Node]]:
@@ -93,7 +94,8 @@ class _Finder:
         clear, *later = users
         move, *stores = (node for node in later if node not in reads)
         is_clear = clear.op in ("FILL", "SCALE") and clear.root is root and not any(clear.params)
-        is_usual = is_clear and _moves(move, root) and all(node.op == "CPY" for node in stores)
+        are_stores = all(node.op in ("CPY", "SET_ROWS") and node.root is root for node in stores)
+        is_usual = is_clear and _moves(move, root) and are_stores
         require(is_usual and list(later[: len(reads)]) == reads, "a state has other users")
 
         self._rows(root, SLOTS, root.shape[2])
@@ -105,6 +107,7 @@ class _Finder:
         for node in reads:
             self._follow_read(node, move)
         found.settled |= {clear, move}
+        found.stores += stores
         slots = dense_runs(root, axis(*self._streams, self._row))
         found.labels[root] = Label(
             Label.fixed(root).axes,

@@ -9,7 +9,7 @@ from enum import IntEnum
 from ggml_npu.wire.records import Record
 
 CONSTANTS = {
-    "WIRE_VERSION": (VERSION := 3),
+    "WIRE_VERSION": (VERSION := 4),
     "WIRE_NONE": (NONE := -1),
     "WIRE_SOURCES": 10,
     "WIRE_RANK": 8,
@@ -25,6 +25,7 @@ CONSTANTS = {
     "WIRE_LARGE_CHUNK": (LARGE_CHUNK := 128),
     # In place of MUL_MAT_ID, it asks whether the device should multiply these experts in a decode.
     "WIRE_DECODE_OP": (DECODE_OP := "DECODE_EXPERTS"),
+    "WIRE_SAVING": (SAVING := 2**32 - 1),  # a bucket's `least`, if it saves each token's states
     "WIRE_MAGIC": (MAGIC := "ggml-npu"),
     "WIRE_LABEL_FILE": (LABEL_FILE := "ggml-npu.bundle"),
 }
@@ -164,7 +165,8 @@ class Variable(IntEnum):
     PICKS are the lengths of lists of tokens. Each group shows so many CELLS, and a cache with no
     list of cell numbers is written from FIRST_CELL on. A recurrent state has SLOTS, of which the
     batch takes those from FIRST_SLOT on, and MOVED more follow them. If CLEARED, CLEARED_SLOT
-    starts from zero. TOKENS_AGAIN equals TOKENS, and makes their square."""
+    starts from zero. TOKENS_AGAIN equals TOKENS, and makes their square. For drafting, the slots
+    lie in SAVES planes, which get the states after each of the batch's last SAVED tokens."""
 
     TOKENS = 0
     STREAMS = 1
@@ -179,7 +181,9 @@ class Variable(IntEnum):
     CLEARED = 17
     CLEARED_SLOT = 18
     TOKENS_AGAIN = 19
-    COUNT = 20
+    SAVES = 20
+    SAVED = 21
+    COUNT = 22
 
 
 class Slot(IntEnum):
@@ -205,7 +209,12 @@ class RoleKind(IntEnum):
     A STATE is a root with a slot in each row. SOURCES lists where the batch's slots and the moved
     ones come from, less the first `start`, or if that is negative less the batch's. A TAIL is a
     view of the last real tokens along its root's axis `start`. What is SCANNED has a state in the
-    rows after its real tokens.
+    rows after its real tokens. A node that SAVES writes a state to `start` planes. Its program has
+    an output for each token whose state it gives, bound to that node's span in a further lane.
+
+    PAIRS is like what is BY_CELL, with all its rows in one. With no group, its cells are tokens.
+    The cells of a group that is ENCODED are an encoder's outputs, and one plan has all its windows.
+    What is UNMASKED attends all its group's cells, and has in its span a mask that hides the rest.
     """
 
     CACHE = 1
@@ -220,6 +229,10 @@ class RoleKind(IntEnum):
     PICKED = 10
     PICKED_MASK = 11
     SCANNED = 12
+    SAVES = 13
+    PAIRS = 14
+    ENCODED = 15
+    UNMASKED = 16
 
 
 ENUMS = {"FRAME": Frame, "SECTION": Section, "TENSOR": TensorFlag, "PORT": PortKind, "WIDTH": Width}

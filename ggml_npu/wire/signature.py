@@ -44,7 +44,8 @@ CELLS = _VARIABLES[Variable.CELLS : Variable.FIRST_CELL]
 FIRST_CELL, PICKS, SLOTS, FIRST_SLOT, MOVED, CLEARED, CLEARED_SLOT = _VARIABLES[
     Variable.FIRST_CELL : Variable.TOKENS_AGAIN
 ]
-_FACTORS = [*_VARIABLES[: Variable.TOKENS_AGAIN], TOKENS]
+SAVES, SAVED = _VARIABLES[Variable.SAVES :]
+_FACTORS = [*_VARIABLES[: Variable.TOKENS_AGAIN], TOKENS, SAVES, SAVED]
 
 
 def terms_of(size: Size) -> tuple[_Term, ...]:
@@ -61,7 +62,7 @@ def value_of(size: Size, values: Values) -> int:
 
 
 def _both(a: int, b: int) -> int:
-    if a & b == 1 << Variable.TOKENS and not (a | b) >> Variable.TOKENS_AGAIN:
+    if a & b == 1 << Variable.TOKENS and not (a | b) & 1 << Variable.TOKENS_AGAIN:
         return a | b | 1 << Variable.TOKENS_AGAIN
     if a & b:
         raise OverflowError("a length is a power of another")

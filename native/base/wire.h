@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#define WIRE_VERSION (3)
+#define WIRE_VERSION (4)
 #define WIRE_NONE (-1)
 #define WIRE_SOURCES (10)
 #define WIRE_RANK (8)
@@ -17,6 +17,7 @@
 #define WIRE_SMALL_CHUNK (32)
 #define WIRE_LARGE_CHUNK (128)
 #define WIRE_DECODE_OP "DECODE_EXPERTS"
+#define WIRE_SAVING (4294967295)
 #define WIRE_MAGIC "ggml-npu"
 #define WIRE_LABEL_FILE "ggml-npu.bundle"
 #define CACHE_SIGNATURE "step"
@@ -116,7 +117,8 @@ enum {
 // are the lengths of lists of tokens. Each group shows so many CELLS, and a cache with no list of cell
 // numbers is written from FIRST_CELL on. A recurrent state has SLOTS, of which the batch takes those
 // from FIRST_SLOT on, and MOVED more follow them. If CLEARED, CLEARED_SLOT starts from zero.
-// TOKENS_AGAIN equals TOKENS, and makes their square.
+// TOKENS_AGAIN equals TOKENS, and makes their square. For drafting, the slots lie in SAVES planes,
+// which get the states after each of the batch's last SAVED tokens.
 enum {
     VAR_TOKENS = 0,
     VAR_STREAMS = 1,
@@ -131,7 +133,9 @@ enum {
     VAR_CLEARED = 17,
     VAR_CLEARED_SLOT = 18,
     VAR_TOKENS_AGAIN = 19,
-    VAR_COUNT = 20,
+    VAR_SAVES = 20,
+    VAR_SAVED = 21,
+    VAR_COUNT = 22,
 };
 
 // The first of each kind of number in a wire_tensor. Parameters count as int32.
@@ -151,6 +155,11 @@ enum {
 // a root with a slot in each row. SOURCES lists where the batch's slots and the moved ones come from,
 // less the first `start`, or if that is negative less the batch's. A TAIL is a view of the last real
 // tokens along its root's axis `start`. What is SCANNED has a state in the rows after its real tokens.
+// A node that SAVES writes a state to `start` planes. Its program has an output for each token whose
+// state it gives, bound to that node's span in a further lane. PAIRS is like what is BY_CELL, with all
+// its rows in one. With no group, its cells are tokens. The cells of a group that is ENCODED are an
+// encoder's outputs, and one plan has all its windows. What is UNMASKED attends all its group's cells,
+// and has in its span a mask that hides the rest.
 enum {
     ROLE_CACHE = 1,
     ROLE_CELLS = 2,
@@ -164,6 +173,10 @@ enum {
     ROLE_PICKED = 10,
     ROLE_PICKED_MASK = 11,
     ROLE_SCANNED = 12,
+    ROLE_SAVES = 13,
+    ROLE_PAIRS = 14,
+    ROLE_ENCODED = 15,
+    ROLE_UNMASKED = 16,
 };
 
 // With COMPILE_ONLY, QNN executes nothing, so results are meaningless. With SKIP, a compute returns at

@@ -21,6 +21,15 @@ npu_status batch_rows(batch_view batch, int32_t tensor, int64_t stream, int64_t 
     return NPU_OK;
 }
 
+npu_status batch_pairs(batch_view batch, const wire_role *role, int64_t token, npu_span *rows) {
+    int64_t width = role->group == WIRE_NONE ? VALUE(TOKENS) : batch.match->values[VAR_CELLS + role->group];
+    if (!is_list(batch, role->tensor, width * VALUE(TOKENS), rows) || rows->nb[0] != sizeof(int32_t) || VALUE(STREAMS) != 1)
+        return npu_fail("a compiled graph is damaged");
+    rows->ne[0] = width, rows->ne[1] = VALUE(TOKENS), rows->nb[1] = width * rows->nb[0];
+    *rows = mask_from(*rows, 0, token);
+    return NPU_OK;
+}
+
 // Cells
 
 // `token` counts through all streams. A transposed cache has a number for each of its rows.
@@ -73,7 +82,7 @@ static bool is_causal(batch_view batch, const wire_role *role) {
     npu_span mask, list;
     if (!has_group_rows(batch, role, VALUE(TOKENS), &mask) || !is_cell_list(batch, cells, &list)) return false;
     int64_t count = mask.ne[1];
-    bool is_one_chunk = count == VALUE(TOKENS) && count <= WIRE_SMALL_CHUNK;
+    bool is_one_chunk = count == VALUE(TOKENS) && count <= WIRE_SMALL_CHUNK && !VALUE(SAVES);
     for (int64_t stream = 0; stream < mask.ne[3]; stream++) {
         npu_span seen = mask_from(mask, stream, 0);
         for (int64_t t = 0; t < count; t++) {
@@ -158,7 +167,9 @@ static bool has_usual_slots(batch_view batch) {
     int64_t count = VALUE(STREAMS) + VALUE(MOVED);
     for (int64_t place = 0; place < count; place++)
         if (batch_source(batch, place) < 0) return false;
-    return VALUE(FIRST_SLOT) + count <= VALUE(SLOTS) && VALUE(CLEARED) <= 1 && VALUE(CLEARED_SLOT) < VALUE(SLOTS);
+    int64_t planes = VALUE(SAVES), slots = planes ? VALUE(SLOTS) / planes : VALUE(SLOTS);
+    if (planes > WIRE_SMALL_CHUNK || VALUE(SAVED) != (planes < VALUE(TOKENS) ? planes : VALUE(TOKENS))) return false;
+    return VALUE(FIRST_SLOT) + count <= slots && VALUE(CLEARED) <= 1 && VALUE(CLEARED_SLOT) < VALUE(SLOTS);
 }
 
 // All of it
@@ -172,6 +183,7 @@ static bool is_usual(batch_view batch, const wire_role *role) {
         if (signature->longest) return !VALUE(CELLS) || hides_padded_keys(batch, role);
         return !signature->tensors[role->tensor].is_made || is_causal(batch, role);
     case ROLE_BY_CELL: return has_group_rows(batch, role, VALUE(TOKENS), &span);
+    case ROLE_PAIRS: return !batch_pairs(batch, role, 0, &span);
     case ROLE_OUTPUTS: return outputs_ascend(batch);
     case ROLE_PICKED: {
         const ggml_tensor *numbers = batch.tensors[role->start];

@@ -64,6 +64,7 @@ npu_want chunks_want(const signature_match *match) {
     const wire_scope *scope = &match->scope;
     bool has_lanes = match->values[VAR_TOKENS] == 1 && match->values[VAR_STREAMS] > 1;
     return (npu_want){WANT_BATCH, {.tokens = (uint32_t)match->values[VAR_TOKENS], .many_outputs = scope->many_outputs,
+                                   .least = (uint32_t)states_saved(match),
                                    .windows = {scope->windows[0], scope->windows[1]},
                                    .lanes = has_lanes ? match->signature->wire->lanes : 0}};
 }
@@ -83,14 +84,16 @@ static npu_status run_static(npu_chunks *work, const npu_plan *plan, const ggml_
     return NPU_OK;
 }
 
-// A lane after the first has spans for its caches and their cells alone.
+// A lane after the first has spans for its caches and their cells alone, or else for saved states.
 static bool has_its_spans(const chunk *c) {
     for (size_t i = 0; i < 2 * c->ports->count; i++) {
         int32_t index = i % 2 ? c->ports->ports[i / 2].wire.other : c->ports->ports[i / 2].wire.span;
         size_t lane = (size_t)index / spans_of_a_lane(SIGNATURE), tensor = (size_t)index % spans_of_a_lane(SIGNATURE);
         bool is_found = index == WIRE_NONE || !lane;
         for (const wire_role *role = SIGNATURE->roles; !is_found && role < SIGNATURE->roles + SIGNATURE->role_count; role++)
-            is_found = lane < (size_t)c->lanes && (size_t)role->tensor == tensor && (role->kind == ROLE_CACHE || role->kind == ROLE_CELLS);
+            is_found = (size_t)role->tensor == tensor &&
+                       (role->kind == ROLE_SAVES ? lane <= (size_t)c->saves
+                                                 : lane < (size_t)c->lanes && (role->kind == ROLE_CACHE || role->kind == ROLE_CELLS));
         if (!is_found) return false;
     }
     return true;
@@ -107,7 +110,7 @@ static npu_status run_chunk(npu_chunks *work, chunk *c, const npu_plan *plan, np
         c->is_all = c->streams * count == VALUE(STREAMS) * VALUE(TOKENS);
         NPU_TRY(spans_prepare(c));
         NPU_TRY(loud_silence(loud, count));
-        size_t span_count = (size_t)c->lanes * spans_of_a_lane(SIGNATURE);
+        size_t span_count = (size_t)(c->lanes + c->saves) * spans_of_a_lane(SIGNATURE);
         work->runtime->overflowed = NULL;
         npu_status status = check_unheard(work, loud);
         if (!status) status = program_execute(work->runtime, plan, program, c->spans->list.items, span_count, work->abort);
@@ -124,9 +127,11 @@ static npu_status run_streams(npu_chunks *work, chunk *c, const npu_plan *plan, 
     for (c->first = 0; c->first < tokens;) {
         npu_program *program = plan_choose(plan, wanted, tokens - c->first);
         if (program) c->ports = &program->ports, c->room = program->bucket.tokens;
+        c->saves = program && program->bucket.least == WIRE_SAVING ? c->room : VALUE(SAVES) > 0;
+        if (c->saves > VALUE(SAVES)) return npu_fail("a compiled graph is damaged");
         if (!program || (SIGNATURE->longest ? c->room < tokens : c->room > (c->lanes > 1 ? 1 : MOST_CHUNK_TOKENS)) || !has_its_spans(c))
             return npu_fail("a compiled graph is damaged");
-        for (int64_t end = tokens - c->first < c->room ? tokens : c->first + c->room; c->first < end; c->first += c->count) {
+        for (int64_t end = c->first + plan_takes(program, wanted, tokens - c->first); c->first < end; c->first += c->count) {
             c->count = end - c->first;
             NPU_TRY(run_chunk(work, c, plan, program));
             c->first_output += c->output_count;
@@ -141,7 +146,7 @@ npu_status chunks_run(npu_chunks *chunks, const signature_match *match, const np
     if (!plan->program_count) return NPU_OK;
     wire_bucket wanted = chunks_want(match).bucket;
     chunk c = {{match, tensors}, &chunks->spans, .lanes = wanted.lanes ? wanted.lanes : 1};
-    NPU_TRY(NPU_RESERVE(c.spans->list, (size_t)c.lanes * spans_of_a_lane(match->signature)));
+    NPU_TRY(NPU_RESERVE(c.spans->list, (size_t)(c.lanes + match->values[VAR_SAVES]) * spans_of_a_lane(match->signature)));
     NPU_TRY(states_begin(&c.spans->states, c.batch));
     for (int64_t left = match->values[VAR_STREAMS]; left; left -= c.streams, c.stream += c.streams) {
         c.streams = left < c.lanes ? left : c.lanes;

@@ -46,6 +46,14 @@ static bool place_role(npu_signature *it, const wire_role *role) {
     case ROLE_PICKED: return *is_made = it->picks;
     case ROLE_PICKS:
     case ROLE_OUTPUTS: return *is_made = it->outputs && !it->longest;
+    case ROLE_PAIRS:
+        *is_made = it->longest ? role->group == WIRE_NONE : has_cache;
+        return *is_made;
+    case ROLE_UNMASKED:
+        *is_made = (uint32_t)role->group < it->group_count;
+        return *is_made;
+    case ROLE_ENCODED: return (uint32_t)role->group < it->group_count;
+    case ROLE_SAVES:
     case ROLE_STATE:
     case ROLE_SOURCES:
     case ROLE_TAIL: return !it->longest;
@@ -155,7 +163,7 @@ static bool solve(const npu_signature *signature, const npu_snapshot *s, int64_t
         before = unknown;
         FOR_CHECKED_NUMBERS(it, signature) {
             uint32_t own = it.variables & unknown;
-            if (!own || own & (own - 1) || it.variables >> VAR_TOKENS_AGAIN) continue;
+            if (!own || own & (own - 1) || it.variables & 1u << VAR_TOKENS_AGAIN) continue;
             int64_t *value = &values[__builtin_ctz(own)], rest, step;
             *value = 0, rest = value_of(it, values);
             *value = 1, step = value_of(it, values);
@@ -206,6 +214,19 @@ static bool matches(const npu_signature *signature, const npu_snapshot *s, signa
     return true;
 }
 
+static bool is_encoded(const npu_signature *signature, size_t group) {
+    FOR_ROLES(role, signature, ROLE_ENCODED)
+        if ((size_t)role->group == group) return true;
+    return false;
+}
+
+wire_scope signature_plan_scope(const signature_match *match) {
+    wire_scope scope = match->scope;
+    for (size_t g = 0; g < window_count(match->signature); g++)
+        if (is_encoded(match->signature, g)) scope.windows[g] = (uint32_t)match->signature->groups[g].cells;
+    return scope;
+}
+
 void signature_align_windows(signature_match *match) {
     const wire_group *groups = match->signature->groups;
     int rung = 0;
@@ -219,6 +240,7 @@ bool signature_grow_windows(signature_match *match, bool if_nearly_full) {
     const wire_group *groups = match->signature->groups;
     bool grew = false;
     for (size_t g = 0; g < window_count(match->signature); g++) {
+        if (is_encoded(match->signature, g)) continue;
         uint32_t *window = &match->scope.windows[g];
         int rung = 0;
         while (rung < WIRE_WINDOWS && groups[g].windows[rung] <= *window) rung++;

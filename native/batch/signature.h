@@ -51,6 +51,8 @@ npu_signature *signature_of(npu_digest topology, npu_bytes described, npu_bytes 
 int64_t signature_number(const npu_signature *signature, int32_t tensor, uint32_t slot, const int64_t *values);
 // How many cells the graphs show of a group.
 int64_t signature_window(const signature_match *match, int32_t group);
+// That of the plan which has the match's graphs.
+wire_scope signature_plan_scope(const signature_match *match);
 // Gives each group the same rung of its ladder of windows, as in a bundle's graphs.
 void signature_align_windows(signature_match *match);
 // Moves each KV bucket, or each that is nearly full, to the next. False if none has moved.

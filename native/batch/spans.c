@@ -87,17 +87,42 @@ static npu_status prepare_outputs(chunk *c) {
 // Masks
 
 static bool has_rows_of_cells(const chunk *c, const wire_role *role) {
-    return (role->kind == ROLE_MASK || role->kind == ROLE_BY_CELL || role->kind == ROLE_PICKED_MASK) &&
+    return (role->kind == ROLE_MASK || role->kind == ROLE_BY_CELL || role->kind == ROLE_PICKED_MASK || role->kind == ROLE_PAIRS) &&
            SIGNATURE->tensors[role->tensor].is_made;
 }
 
 static npu_span rows_span(const chunk *c, const wire_role *role, char *data) {
-    int64_t size = (int64_t)c->batch.tensors[role->tensor]->nb[0], width = signature_window(c->batch.match, role->group) + c->room;
+    int64_t size = (int64_t)c->batch.tensors[role->tensor]->nb[0], width = c->room;
+    if (!SIGNATURE->longest) width += signature_window(c->batch.match, role->group);
     return (npu_span){.data = data, .ne = {width, c->streams * c->room, 1, 1}, .nb = {size, width * size},
                       .block_length = 1, .block_size = size, .transient = true};
 }
 
+static npu_status write_pairs(const chunk *c, const wire_role *role, npu_span *rows) {
+    mask_view view = {0};
+    NPU_TRY(batch_pairs(c->batch, role, c->first, &view.mask));
+    if (SIGNATURE->longest) {
+        memset(rows->data, 0, (size_t)(c->room * rows->nb[1]));
+        for (int64_t t = 0; t < c->count; t++)
+            memcpy(rows->data + t * rows->nb[1], view.mask.data + t * view.mask.nb[1], (size_t)view.mask.nb[1]);
+    } else {
+        view.cells = c->spans->views[role->group][0].cells;
+        mask_write_values(&view, c->count, rows->ne[0] - c->room, c->room, rows->data);
+    }
+    rows->ne[0] *= rows->ne[1];
+    rows->ne[1] = 1;
+    return NPU_OK;
+}
+
+// It shows the real cells to every token. Its port hides the rest.
+static npu_span open_mask(const chunk *c, const wire_role *role) {
+    static const float ZERO;
+    return (npu_span){.data = (char *)&ZERO, .ne = {c->batch.match->values[VAR_CELLS + role->group], c->room, 1, 1},
+                      .block_length = 1, .block_size = sizeof ZERO, .transient = true};
+}
+
 static npu_status write_rows(const chunk *c, const wire_role *role, npu_span *rows) {
+    if (role->kind == ROLE_PAIRS) return write_pairs(c, role, rows);
     if (role->kind == ROLE_PICKED_MASK) {
         const npu_span *all = span_of(c, SIGNATURE->masks[role->group]->tensor, 0);
         rows->ne[1] = span_of(c, SIGNATURE->picks->tensor, 0)->ne[0];
@@ -130,6 +155,7 @@ static npu_status prepare_masks(const chunk *c) {
             NPU_TRY(write_rows(c, role, rows));
         }
     }
+    FOR_ROLES(role, SIGNATURE, ROLE_UNMASKED) *span_of(c, role->tensor, 0) = open_mask(c, role);
     FOR_ROLES(role, SIGNATURE, ROLE_CELLS)
         for (int64_t lane = 0; lane < c->lanes; lane++)
             *span_of(c, role->tensor, lane) = list_span(c->spans->cells[role->group] + lane, lane < c->streams ? c->count : 0);
@@ -180,8 +206,21 @@ static npu_status prepare_positions(const chunk *c, int32_t index) {
 
 static npu_status prepare_port(const chunk *c, int32_t index, bool is_positions) {
     if ((uint32_t)index >= SIGNATURE->wire->tensor_count || SIGNATURE->tensors[index].is_made) return NPU_OK;
-    if (SIGNATURE->tensors[index].state) return states_span(&c->spans->states, c->batch, index, c->stream, span_of(c, index, 0));
+    if (SIGNATURE->tensors[index].state) return states_span(&c->spans->states, c->batch, index, c->stream, c->first, span_of(c, index, 0));
     return is_positions ? prepare_positions(c, index) : prepare_plain(c, index, NULL);
+}
+
+// A program that saves one state has that of its last real token. A token of padding saves nothing.
+static npu_status prepare_saves(const chunk *c) {
+    FOR_ROLES(role, SIGNATURE, ROLE_SAVES) {
+        for (int64_t lane = 1; lane <= c->saves; lane++) {
+            npu_span *span = span_of(c, role->tensor, lane);
+            int64_t tokens = c->saves > 1 && lane < c->count ? lane : c->count;
+            NPU_TRY(states_saved_span(&c->spans->states, c->batch, role->tensor, c->stream, c->first + tokens, span));
+            if (lane > c->count) span->ne[1] = 0;
+        }
+    }
+    return NPU_OK;
 }
 
 // Results
@@ -226,6 +265,7 @@ npu_status spans_prepare(chunk *c) {
     *span_of(c, (int32_t)SIGNATURE->wire->tensor_count, 0) = list_span(&c->spans->count, 1);
     if (SIGNATURE->outputs) NPU_TRY(prepare_outputs(c));
     NPU_TRY(prepare_masks(c));
+    NPU_TRY(prepare_saves(c));
     for (const npu_port *port = c->ports->ports; port < c->ports->ports + c->ports->count; port++) {
         NPU_TRY(prepare_port(c, port->wire.span, port->wire.kind == PORT_ROTARY));
         NPU_TRY(prepare_port(c, port->wire.other, false));

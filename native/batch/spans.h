@@ -25,6 +25,7 @@ typedef struct {
     int64_t stream, streams, first, count; // `first` counts from the stream's first token
     int64_t first_output, output_count;
     int64_t room, lanes; // the graph's tokens and streams
+    int64_t saves;       // how many states it gives out for each node that saves them
     bool is_all;         // of the batch
 } chunk;
 

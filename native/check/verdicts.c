@@ -57,7 +57,7 @@ static void add_uses(const npu_batch *batch, npu_digest plan, npu_verdicts *it) 
     wire_bucket wanted = chunks_want(match).bucket;
     const npu_program *program;
     for (int64_t left = wanted.tokens; left > 0 && (program = plan_choose(batch->plan, &wanted, left));
-         left -= program->bucket.tokens) {
+         left -= plan_takes(program, &wanted, left)) {
         bool has_outputs = match->values[VAR_OUTPUTS] && (wanted.many_outputs || left <= program->bucket.tokens);
         add_use(it, plan, program, (left < program->bucket.tokens ? WAY_PADDED : 0) | (has_outputs ? WAY_OUTPUTS : 0));
     }

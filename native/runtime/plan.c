@@ -89,14 +89,21 @@ void plan_free(npu_plan *plan) {
 
 npu_program *plan_choose(const npu_plan *plan, const wire_bucket *batch, int64_t remaining) {
     npu_program *best = NULL;
+    bool saves = batch->least && remaining <= batch->least;
     for (npu_program *each = plan->programs; each < plan->programs + plan->program_count; each++) {
         const wire_bucket *bucket = &each->bucket;
-        if (bucket->many_outputs == batch->many_outputs && bucket->lanes == batch->lanes && bucket->least <= remaining &&
+        if (bucket->many_outputs == batch->many_outputs && bucket->lanes == batch->lanes &&
+            (saves ? bucket->least == WIRE_SAVING : bucket->least <= remaining - batch->least) &&
             !bucket->tokens == !batch->tokens && !memcmp(bucket->windows, batch->windows, sizeof bucket->windows) &&
             (!best || bucket->tokens > best->bucket.tokens))
             best = each;
     }
     return best;
+}
+
+int64_t plan_takes(const npu_program *program, const wire_bucket *batch, int64_t remaining) {
+    if (program->bucket.least != WIRE_SAVING) remaining -= batch->least;
+    return remaining < program->bucket.tokens ? remaining : program->bucket.tokens;
 }
 
 static void mark(npu_plan *plan, const npu_program *program) {
@@ -110,7 +117,7 @@ void plan_mark(npu_plan *plan, const npu_want *want) {
     const npu_program *program;
     for (int64_t left = want->bucket.tokens; want->kind == WANT_BATCH && (program = plan_choose(plan, &want->bucket, left));) {
         mark(plan, program);
-        if ((left -= program->bucket.tokens) <= 0) break;
+        if ((left -= plan_takes(program, &want->bucket, left)) <= 0) break;
     }
 }
 

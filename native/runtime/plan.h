@@ -43,6 +43,7 @@ typedef struct npu_plan {
 typedef enum { WANT_BATCH, WANT_ALL, WANT_FEW_OUTPUTS, WANT_NONE } want_kind;
 
 // Which programs. For a batch, `bucket` has its tokens (0 for static shapes), outputs and windows.
+// Its `least` says how many of the last tokens have their recurrent states saved, one by one.
 typedef struct {
     want_kind kind;
     wire_bucket bucket;
@@ -58,6 +59,8 @@ npu_status plan_read(npu_device *device, npu_digest identity, npu_bytes sections
 void plan_free(npu_plan *plan);
 // The largest program that this many remaining tokens are worth, or NULL.
 npu_program *plan_choose(const npu_plan *plan, const wire_bucket *batch, int64_t remaining);
+// How many of those tokens that program takes.
+int64_t plan_takes(const npu_program *program, const wire_bucket *batch, int64_t remaining);
 // Sets `is_wanted` for the shards that those programs call.
 void plan_mark(npu_plan *plan, const npu_want *want);
 // The same, and whether all of those are loaded.
