@@ -34,6 +34,7 @@ class Process:
 
     cache: Path | None
     variables: Mapping[str, str] = field(default_factory=lambda: os.environ)
+    compiles: str = "wait"  # so that no figure is that of ggml's CPU standing in
     counters: dict[str, Any] = field(default_factory=dict)
     peak_memory: int = 0  # of the program itself, without the compiler's processes
     seconds: float = 0  # of processor time, with them
@@ -68,7 +69,8 @@ class Process:
             stats, log = Path(scratch, "stats"), Path(scratch, "log")
             if self.cache:
                 plugin = Path(sys.executable).with_name("ggml-npu")
-                command = [plugin, "exec", "--cache", self.cache, "--stats", stats, "--", *command]
+                flags = ["--cache", self.cache, "--stats", stats, "--compile", self.compiles]
+                command = [plugin, "exec", *flags, "--", *command]
             words = list(map(str, command))
             with log.open("w") as errors:
                 child = subprocess.Popen(
@@ -113,3 +115,10 @@ class Server:
         url, body = f"http://{LOOPBACK}:{self.port}/{path}", json.dumps(request).encode()
         with _DIRECT.open(url, body, timeout=_PATIENCE) as reply:
             return json.load(reply)
+
+    def stream(self, path: str, **request: object) -> Iterator[Any]:
+        url, body = f"http://{LOOPBACK}:{self.port}/{path}", request | {"stream": True}
+        with _DIRECT.open(url, json.dumps(body).encode(), timeout=_PATIENCE) as reply:
+            for line in reply:
+                if line.startswith(b"data: "):
+                    yield json.loads(line.removeprefix(b"data: "))

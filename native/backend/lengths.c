@@ -6,6 +6,14 @@
 
 enum { FARTHEST_ORIGIN = 64, MOST_SAMPLES = 4096 };
 
+static const ggml_tensor *weight_of(const ggml_tensor *node) {
+    for (int i = 0; i < GGML_SOURCES; i++)
+        if (node->src[i] && buffer_usage(root_of(node->src[i])) == GGML_USAGE_WEIGHTS) return root_of(node->src[i]);
+    return NULL;
+}
+
+bool lengths_reads_weight(const ggml_tensor *node) { return weight_of(node) != NULL; }
+
 bool lengths_may_vary(const ggml_tensor *node) {
     for (int steps = 0; node && steps < FARTHEST_ORIGIN; steps++) {
         for (int i = 0; i < GGML_SOURCES; i++) {
@@ -25,6 +33,18 @@ npu_digest lengths_form(const npu_snapshot *s) {
             form[i][axis] = (char)(length < 2 ? length : 2);
         }
     return npu_hash((npu_digest){0}, form, s->records.count * sizeof form[0]);
+}
+
+// The ops that lead from the last weight to a node fix its widths, which are all that matter of its shape.
+npu_digest lengths_place(const ggml_tensor *node, const npu_snapshot *s) {
+    npu_digest place = signature_topology(s, lengths_form(s));
+    for (int steps = 0; node && steps < FARTHEST_ORIGIN; steps++) {
+        place = npu_hash(place, &node->op, sizeof node->op);
+        const ggml_tensor *weight = weight_of(node);
+        if (weight) return npu_hash(place, weight->ne, sizeof weight->ne);
+        node = node->src[0];
+    }
+    return place;
 }
 
 static bool covers(const lengths_sample *sample, const npu_snapshot *s) {

@@ -15,6 +15,9 @@ typedef NPU_LIST(lengths_sample) npu_samples;
 
 // Whether it is computed from a weight or an input. An op that is tested alone has neither, and gets its own answer.
 bool lengths_may_vary(const ggml_tensor *node);
+bool lengths_reads_weight(const ggml_tensor *node);
+// Tells a node of a model from all others that its answer may not hold for, at any length. The snapshot is the node's.
+npu_digest lengths_place(const ggml_tensor *node, const npu_snapshot *s);
 // A digest of which axes are empty, single or longer, since a lowering may treat those differently.
 npu_digest lengths_form(const npu_snapshot *s);
 // The first sample that is the same op as the snapshot's one node, and nowhere shorter. Or NULL.

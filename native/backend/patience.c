@@ -39,6 +39,12 @@ provider_patience patience_for(npu_provider *provider, const npu_snapshot *s) {
     return provider->has_large_model ? PROVIDE_BACKGROUND : PROVIDE_WAITING;
 }
 
+bool patience_is_answering(const npu_provider *provider) {
+    const npu_runtime *runtime = provider->runtime;
+    bool is_impatient = provider->has_large_model || runtime->settings.compile == COMPILE_BACKGROUND;
+    return is_impatient && runtime->mode == NPU_RUN && runtime->counters.splits;
+}
+
 void npu_set_chat(bool is_chat) {
     npu_runtime *runtime = runtime_enter();
     npu_provider *provider;

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "backend/counts.h"
+#include "backend/patience.h"
 #include "batch/signature.h"
 #include "ggml/bounds.h"
 #include "ggml/scalars.h"
@@ -68,18 +69,41 @@ static bool find_answer(npu_support *support, npu_provider *provider, const ggml
     return true;
 }
 
-static bool find_answer_for_cache(npu_support *support, npu_provider *provider, const ggml_tensor *node,
-                                  bool *is_supported) {
+static bool find_answer_of_largest(npu_support *support, npu_provider *provider, const ggml_tensor *node,
+                                   bool *is_supported) {
     const npu_snapshot *s = &support->snapshot;
-    if (!lengths_may_vary(node)) return find_answer(support, provider, node, s->key, is_supported);
     const lengths_sample *larger = lengths_find(&support->samples, s);
     if (larger) {
         npu_digest form = lengths_form(s);
         npu_digest key = npu_same(form, larger->form) ? larger->key : npu_hash(larger->key, &form, sizeof form);
-        return find_answer(support, provider, node, key, is_supported);
+        // What is worth offloading of a weight may differ between decode and prefill, which are both reserved.
+        npu_answers *answers = provider_answers(provider);
+        bool may_differ = lengths_reads_weight(node) || !answers_include(answers, larger->key, true);
+        bool may_ask = (may_differ && !patience_is_answering(provider)) || answers_find(answers, key, is_supported);
+        if (may_ask && find_answer(support, provider, node, key, is_supported)) return true;
+        return answers_find(answers, larger->key, is_supported);
     }
     if (!find_answer(support, provider, node, s->key, is_supported)) return false;
     lengths_add(&support->samples, s);
+    return true;
+}
+
+// Not every graph is reserved first: T5's encoder is not. So an op that was claimed stays claimed at any length.
+static bool find_answer_for_cache(npu_support *support, npu_provider *provider, const ggml_tensor *node,
+                                  bool *is_supported) {
+    const npu_snapshot *s = &support->snapshot;
+    if (!lengths_may_vary(node)) return find_answer(support, provider, node, s->key, is_supported);
+    npu_answers *answers = provider_answers(provider);
+    npu_digest place = lengths_place(node, s);
+    *is_supported = answers_include(answers, place, true);
+    if (*is_supported) {
+        if (lengths_find(&support->samples, s)) return true;
+        answers_remember(answers, s->key, true);
+        lengths_add(&support->samples, s);
+        return true;
+    }
+    if (!find_answer_of_largest(support, provider, node, is_supported)) return false;
+    if (*is_supported) answers_add(answers, place, true);
     return true;
 }
 

@@ -21,15 +21,6 @@ npu_status npu_out_of_memory(size_t size) {
     return npu_fail_as(NPU_NO_MEMORY, "cannot allocate %zu bytes. Free some memory, or offload fewer layers.", size);
 }
 
-void npu_note(const char *format, ...) {
-    char text[NPU_MESSAGE_MAX];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof text, format, arguments);
-    va_end(arguments);
-    fprintf(stderr, "ggml-npu: %s\n", text);
-}
-
 bool npu_format(char *text, size_t size, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

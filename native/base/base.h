@@ -18,6 +18,8 @@ NPU_PRINTF(2) npu_status npu_fail_as(npu_code code, const char *format, ...);
 static inline bool npu_is(npu_status status, npu_code code) { return status && status->code == code; }
 npu_status npu_out_of_memory(size_t size);
 NPU_PRINTF(1) void npu_note(const char *format, ...);
+// Notes name these settings by their flags, since the user did: "device cache-mb".
+void npu_note_flags(const char *names);
 
 // False if the text did not fit.
 NPU_PRINTF(3) bool npu_format(char *text, size_t size, const char *format, ...);

@@ -123,6 +123,7 @@ npu_status settings_read(npu_settings *s) {
     size_t available, total;
     os_memory_size(&available, &total);
     memset(s, 0, sizeof *s);
+    npu_note_flags(os_variable("GGML_NPU_FLAGS"));
     NPU_TRY(settings_parse_device(os_variable("GGML_NPU_DEVICE"), &s->device));
     NPU_TRY(read_soc(&s->soc));
     NPU_TRY(read_choices(s));

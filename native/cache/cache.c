@@ -30,7 +30,7 @@ bool cache_open(npu_cache *cache, npu_digest key, const char *kind, cache_file *
 
 npu_status cache_cannot_write(npu_cache *cache, npu_status why) {
     const char *folder = cache->settings->cache;
-    if (why && cache->bundle.role)
+    if (why && (cache->bundle.role || cache->settings->bundling))
         return npu_fail("cannot write to %s: %s. Make room, or choose another folder.", folder, why->message);
     if (why && !atomic_exchange(&cache->warned, true))
         npu_note("warning: cannot write to the cache %s (%s), so graphs will be compiled again next "

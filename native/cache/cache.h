@@ -18,7 +18,7 @@ bool cache_has(const npu_cache *cache, npu_digest key, const char *kind);
 bool cache_open(npu_cache *cache, npu_digest key, const char *kind, cache_file *file);
 // Says that a file is of no use, and why.
 void cache_reject(npu_cache *cache, npu_status why);
-// Warns once that the cache is of no use. In a bundle that is a failure.
+// Warns once that the cache is of no use. For `ggml-npu compile` that is a failure.
 npu_status cache_cannot_write(npu_cache *cache, npu_status why);
 // Its failure is for cache_cannot_write.
 npu_status cache_store(const npu_cache *cache, npu_digest key, const char *kind, npu_bytes content);

@@ -31,6 +31,7 @@ typedef struct npu_task {
     bool *is_missing; // and nobody here has taken it
     size_t done, total, failures, threads;
     uint64_t start, end, ms_done, ms_total;
+    uint64_t wanted; // when a batch last asked for it
     bool has_ended, was_running, is_behind_others; // the second, when it was cancelled
     npu_error error; // its code is 0 unless the task failed
 } npu_task;
@@ -159,6 +160,14 @@ static bool has_memory_for(npu_tasks *tasks, const wire_shard *shard) {
            tasks->memory_in_use + shard->job_memory <= tasks->memory_for_jobs / 4 * 3;
 }
 
+// A long prompt passes through KV buckets that it will not need again, so the one that was wanted last comes first.
+static bool is_overtaken(const npu_task *task) {
+    for (const npu_task *other = task->all->first; other && task->urgency != TASK_AWAITED; other = other->next)
+        if (!other->has_ended && other->wanted > task->wanted && npu_same(other->order.name.weights, task->order.name.weights))
+            return true;
+    return false;
+}
+
 // The longest job that is left, unless memory is short or others who share the cache have it in hand.
 // `*is_over` if there is none to wait for.
 static const wire_shard *take_job(npu_task *task, int *claim, bool *is_over) {
@@ -172,6 +181,7 @@ static const wire_shard *take_job(npu_task *task, int *claim, bool *is_over) {
                 next = each;
         if (!next) break;
         *is_over = false;
+        if (is_overtaken(task)) break;
         if (!has_memory_for(task->all, next)) continue;
         if (cache_claim(task->all->cache, next->content, claim)) return task->is_missing[next - plan->about] = false, next;
         if (npu_same(next->content, task->rejected)) task->rejected = (npu_digest){0}; // it is being replaced
@@ -389,6 +399,7 @@ npu_status task_start(npu_tasks *tasks, npu_digest identity, const npu_order *or
     if (!task) return npu_out_of_memory(sizeof *task);
     *task = (npu_task){.all = tasks, .identity = identity, .rejected = rejected, .order = *order,
                        .urgency = urgency, .start = os_now_us()};
+    if (urgency != TASK_AHEAD) task->wanted = task->start;
     if (urgency == TASK_BACKGROUND) task->order.want.kind = WANT_ALL;
     npu_status status = write_request(task, order);
     if (status || (status = os_thread_start(&task->thread, run_task, task))) return free_task(task), status;
@@ -403,6 +414,7 @@ void task_hasten(npu_tasks *tasks, npu_digest key, task_urgency urgency) {
     os_lock(&tasks->workers.lock);
     npu_task *task = *find(tasks, key);
     if (task && task->urgency < urgency) task->urgency = urgency;
+    if (task) task->wanted = os_now_us();
     os_unlock(&tasks->workers.lock);
 }
 

@@ -137,8 +137,8 @@ static npu_status converse_with_any(npu_workers *workers, const npu_device *devi
         npu_status status = converse(e, frame, answer);
         if (!died_while_idle(e)) return status;
     }
-    NPU_TRY(spawn(e->settings, device, e->question.yields, &e->child));
     workers->runtime->compiler_starts++;
+    NPU_TRY(spawn(e->settings, device, e->question.yields, &e->child));
     return converse(e, frame, answer);
 }
 

@@ -10,6 +10,8 @@ from support.graphs import counted
 from support.llama import TOLERANCE, lengths
 from support.places import qnn_folder
 
+import ggml_npu
+
 both_attentions = pytest.mark.parametrize("flash", [True, False], ids=["flash", "plain"])
 on_cpu = pytest.mark.parametrize("target", ["cpu"])
 GRAPHS_OF_A_WINDOW = 3
@@ -145,10 +147,27 @@ def test_a_chat_compiles_little_and_a_second_one_nothing(start, tiny):
 
     path = tiny(**ONE_LAYER)[0]
     _, first = start()(counted, lambda: chat(path, [31, 150, 77, 9, 200, 64, 120, 45, 180]))
-    second_host = start(python="/nonexistent")
-    _, second = second_host(counted, lambda: chat(path, [2, 33, 129, 65, 17, 211, 99, 140, 58]))
-    assert first["compiles"] <= 12
-    assert (second["compiles"], second["compiler_starts"]) == (0, 0)
+    (second_host := start())(chat, path, [2, 33, 129, 65, 17, 211, 99, 140, 58])
+    second = second_host(ggml_npu.stats)
+    assert (first["compiles"] <= 12, first["compiler_starts"] > 0) == (True, True)
+    assert (second["compiles"], second["compiler_starts"], second["cpu_splits"]) == (0, 0, 0)
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("cpu_ops", ["", "SWIGLU"])
+def test_twenty_new_lengths_start_no_compiler(start, tiny, cpu_ops):
+    def prompts(path, counts):
+        s = llama.Sequences(path, n_ctx=256)
+        for count in counts:
+            s.decode([count])
+            s.remove(0)
+        return ggml_npu.stats()
+
+    path = tiny(**ONE_LAYER)[0]
+    cold = start(cpu_ops=cpu_ops)(prompts, path, [1])
+    warm = start(cpu_ops=cpu_ops)(prompts, path, [*range(2, 21), 131])
+    assert cold["compiler_starts"] > 0
+    assert (warm["compiler_starts"], warm["cpu_splits"], warm["dispatches"] > 20) == (0, 0, True)
 
 
 def test_smaller_windows_leave_memory_unless_they_are_still_wanted(start, tiny):

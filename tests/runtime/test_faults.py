@@ -3,15 +3,20 @@
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import graphs
+from support import graphs, llama
 from support.commands import assert_one_message
+from support.compilers import Watched
 from support.graphs import Failed, Graph, compiles, counted, product
+from support.numbers import TOLERANCE, nmse
 from support.places import COMMAND, environment
 from support.process import children, wait_for
+
+import ggml_npu
 
 
 def stalled_compiler(file):
@@ -36,17 +41,72 @@ def fail_with_tensors_intact():
 
 def test_a_compiler_killed_in_the_middle_is_replaced(start, shared_memory, tmp_path):
     host = start(**shared_memory, STANDIN_STALL=tmp_path / "id")
-    host.send(fail_with_tensors_intact)
+    host.send(graphs.compare, product, stands_in=True)
     os.kill(stalled_compiler(tmp_path / "id"), signal.SIGKILL)
-    host.result()
+    result = host.result()
+    assert (result.counts["cpu_splits"], result.error <= TOLERANCE["cpu"]) == (1, True)
     assert "the compiler died (signal 9" in host.stderr
     host(os.unsetenv, "STANDIN_STALL")
     assert compiles(host, target="htp") == 1
 
 
+@pytest.mark.quick
+@pytest.mark.parametrize("can_start", [True, False], ids=["started again", "gone for good"])
+def test_a_compiler_that_dies_while_idle_changes_no_claim(start, tmp_path, can_start):
+    def refused(rows):
+        return Graph(lambda g: g.swiglu(g.sqr(g.x(64, rows)))).refused
+
+    watched = Watched(tmp_path)
+    host = start(cpu_ops="SWIGLU", python=watched.python)
+    assert host(refused, 3) == ["SWIGLU"]
+    (idle,) = children(host.process.pid)
+    os.kill(idle, signal.SIGKILL)
+    wait_for(lambda: has_ended(idle))
+    if not can_start:
+        watched.python.unlink()
+    assert host(refused, 4) == ["SWIGLU"]
+    if can_start:  # only the compiler knows that this has no lowering
+        assert host(lambda: Graph(lambda g: g.count_equal(*[g.ints([1])] * 2)).refused)
+        assert (compiles(host), host(ggml_npu.stats)["compiler_starts"]) == (1, 2)
+
+
+def test_a_failure_is_tried_again_ever_more_seldom_until_it_passes(start, tiny, tmp_path):
+    def chat(path):
+        with llama.load(path, n_ctx=256) as model:
+
+            def token():
+                model.n_tokens = 0
+                return llama.step(model, [1])
+
+            logits = [token() for _ in range(20)]
+            failed = len(watched.jobs()), ggml_npu.stats()["cpu_splits"]
+            low.unlink()
+            while not ggml_npu.stats()["dispatches"]:
+                time.sleep(0.1)
+                logits.append(token())
+        return failed, nmse(logits[0], logits[-1])
+
+    (low := tmp_path / "low").touch()
+    watched = Watched(tmp_path, in_each_job="if (folder / 'low').exists(): raise MemoryError")
+    host = start(python=watched.python)
+    failed, error = host(chat, tiny(layers=1)[0])
+    assert (failed, len(watched.jobs()), error <= llama.TOLERANCE["cpu"]) == ((2, 20), 3, True)
+    assert host.stderr.count("ran out of memory") == 1
+
+
+def test_the_cpu_does_not_stand_in_for_a_wrong_setting(start, tmp_path):
+    host = start("emulator", weights="int8", ranges=tmp_path / "absent.json")
+    host(fail_with_tensors_intact)
+    assert "absent.json" in host.stderr and "stands in" not in host.stderr
+
+
 def test_a_compiler_that_hangs_is_ended(start, shared_memory, tmp_path):
     start(**shared_memory)(lambda: Graph(product).refused)  # so that only compiling is left
-    host = start(**shared_memory, STANDIN_STALL=tmp_path / "id", timeout=8)
+    host = start(
+        **shared_memory | {"check": "fail"},
+        STANDIN_STALL=tmp_path / "id",
+        timeout=8,
+    )
     host(fail_with_tensors_intact)
     assert "no answer in 8 seconds" in host.stderr
     assert not children(host.process.pid)
@@ -84,7 +144,10 @@ def test_ctrl_c(tiny, shared_memory, tmp_path, command):
 
 
 def test_failed_finalisation(start, shared_memory, tmp_path):
-    host = start(**shared_memory, STANDIN_FAIL_GRAPHFINALIZE=1002)
+    host = start(
+        **shared_memory | {"check": "fail"},
+        STANDIN_FAIL_GRAPHFINALIZE=1002,
+    )
     host(fail_with_tensors_intact)
     assert "graphFinalize failed with error 1002" in host.stderr
     assert not list((tmp_path / "cache").glob("*.graph"))
