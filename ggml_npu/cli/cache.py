@@ -1,5 +1,8 @@
+from collections import defaultdict
 from datetime import datetime
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 import click
 from rich.filesize import decimal
@@ -18,27 +21,59 @@ def cache() -> None:
 
 
 @cache.command("list")
+@click.option("--detail", is_flag=True, help="A row for each compiled graph, with its shapes.")
 @json_flag
 @settings("cache")
-def list_(as_json: bool) -> None:
-    """List the compiled graphs, from the longest unused."""
+def list_(detail: bool, as_json: bool) -> None:
+    """List the models that have compiled graphs, from the longest unused."""
     folder = runtime.cache_folder()
-    graphs = [entry for entry in store.entries(folder) if entry.is_graph]
-    total = sum(entry.size for entry in graphs)
-    rows = []
-    for entry in graphs:
-        about = entry.about()
-        used = datetime.fromtimestamp(entry.last_used).isoformat(" ", "seconds")
-        row = {"key": entry.path.stem, "device": about.device, "bytes": entry.size, "used": used}
-        rows.append(row | {"model": about.model or None, "shapes": about.shapes or None})
-        if not as_json:
-            what = [Path(about.model).name, about.shapes, about.description]
-            columns = [entry.path.stem[:12], f"{decimal(entry.size):>10}", used, *what]
-            click.echo(click.format_filename("  ".join(filter(None, columns))))
+    graphs = [_describe(entry) for entry in store.entries(folder) if entry.is_graph]
+    models, total = _by_model(graphs), sum(graph["bytes"] for graph in graphs)
     if as_json:
-        print_json(folder=str(folder), bytes=total, graphs=rows)
-    else:
-        click.echo(f"{len(graphs)} graphs, {decimal(total)}, in {folder}")
+        print_json(folder=str(folder), bytes=total, models=models, graphs=graphs)
+        return
+    for row in graphs if detail else models:
+        model = click.format_filename(row["model"] or "(no model file)")
+        if detail:
+            words = [row["key"][:12], Path(model).name, row["shapes"], row["description"]]
+        else:
+            words = [_graphs(row["graphs"]), ", ".join(row["devices"]), model]
+        click.echo("  ".join([f"{decimal(row['bytes']):>10}", row["used"], *filter(None, words)]))
+    click.echo(f"{len(graphs)} graphs, {decimal(total)}, in {click.format_filename(folder)}")
+
+
+def _graphs(count: int) -> str:
+    return f"{count:>3} graph{'s' if count != 1 else ' '}"
+
+
+def _describe(entry: store.Entry) -> dict[str, Any]:
+    about = entry.about()
+    return {
+        "key": entry.path.stem,
+        "device": about.device,
+        "description": about.description,
+        "bytes": entry.size,
+        "used": datetime.fromtimestamp(entry.last_used).isoformat(" ", "seconds"),
+        "model": about.model or None,
+        "shapes": about.shapes or None,
+    }
+
+
+def _by_model(graphs: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    groups = defaultdict(list)
+    for graph in graphs:
+        groups[graph["model"]].append(graph)
+    rows = [
+        {
+            "model": model,
+            "devices": sorted({graph["device"] for graph in group}),
+            "graphs": len(group),
+            "bytes": sum(graph["bytes"] for graph in group),
+            "used": group[-1]["used"],
+        }
+        for model, group in groups.items()
+    ]
+    return sorted(rows, key=itemgetter("used"))
 
 
 @cache.command()

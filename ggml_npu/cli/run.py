@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 import click
 
 from ggml_npu import runtime
+from ggml_npu.cli.shared import terminal
 from ggml_npu.cli.shared.models import (
     ModelName,
     NumberOption,
@@ -86,6 +87,7 @@ def run(
     from ggml_npu.host.chat import Chat
     from ggml_npu.host.conversation import Conversation
 
+    runtime.library().npu_set_chat(prompt is None)
     with contextlib.ExitStack() as stack:
         with compile_progress():
             chat = stack.enter_context(contextlib.closing(Chat(model, context, seed, offload)))
@@ -101,9 +103,11 @@ def run(
 
 def _chat(conversation: "Conversation", as_json: bool) -> Iterator[_Answer]:
     """At a terminal, a turn that fails or is interrupted does not end the chat."""
+    if not sys.stdin:
+        raise NpuError("there is no input to read turns from. Give a prompt with -p.")
     is_terminal = sys.stdin.isatty()
-    for line in _lines(is_terminal):
-        answer = _Answer(line)
+    for line in filter(str.strip, _typed_lines() if is_terminal else terminal.input_lines()):
+        answer = _Answer(line.rstrip("\r\n"))
         try:
             _ask(conversation, answer, as_json)
         except (KeyboardInterrupt, NpuError) as error:
@@ -113,23 +117,18 @@ def _chat(conversation: "Conversation", as_json: bool) -> Iterator[_Answer]:
         yield answer
 
 
-def _lines(is_terminal: bool) -> Iterator[str]:
-    if is_terminal:
-        click.echo("Ctrl-C stops an answer, and at the prompt it ends the chat.", err=True)
+def _typed_lines() -> Iterator[str]:
+    click.echo("Ctrl-C stops an answer, and at the prompt it ends the chat.", err=True)
     while True:
         try:
-            if is_terminal:
-                click.echo("> ", nl=False, err=True)
+            click.echo("> ", nl=False, err=True)
             line = sys.stdin.buffer.readline().decode(sys.stdin.encoding, "replace")
         except KeyboardInterrupt:
-            if not is_terminal:
-                raise
             line = ""
         if not line:
-            click.echo(err=True, nl=is_terminal)
+            click.echo(err=True)
             return
-        if line.strip():
-            yield line.rstrip("\r\n")
+        yield line
 
 
 def _ask(conversation: "Conversation", answer: _Answer, as_json: bool) -> None:
@@ -146,7 +145,7 @@ def _ask(conversation: "Conversation", answer: _Answer, as_json: bool) -> None:
             answer.marks.append(_mark())
             answer.pieces.append(piece)
             if not as_json:
-                click.echo(piece, nl=False)
+                terminal.write_answer(piece)
     if not as_json:
         click.echo()
 
@@ -173,10 +172,13 @@ def _report(answers: list[_Answer], as_json: bool) -> None:
             dispatches_per_token=dispatches,
             tokens_per_second=speed,
             compiles=stats["compiles"],
+            cpu_splits=stats["cpu_splits"],
         )
         return
     summary = f"{tokens} tokens"
     if speed:
         summary += f", {dispatches:.3g} dispatches per token, {speed:.3g} tokens/s"
-    compiled = f"{stats['compiles']} graphs compiled in {stats['compile_us'] / 1e6:.1f} s"
+    if stats["cpu_splits"]:
+        summary += f"; ggml's CPU stood in for {stats['cpu_splits']} of {stats['splits']} splits"
+    compiled = f"{stats['compiles']} graphs compiled, {stats['compile_us'] / 1e6:.1f} s of waiting"
     click.echo(f"{device.name} ({device.description}): {summary}; {compiled}", err=True)

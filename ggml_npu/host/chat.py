@@ -4,7 +4,6 @@ import codecs
 import contextlib
 import ctypes as c
 import itertools
-import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -99,7 +98,8 @@ class Chat:
             text = self._render(template, turns)
         else:
             text = "".join(turn + "\n" * (index % 2) for index, turn in enumerate(turns))
-        return session.tokens_of(os.fsencode(text), adds_ends=not template, markers=True)
+        data = text.encode(errors="surrogateescape")  # llama.cpp takes UTF-8 in any locale
+        return session.tokens_of(data, adds_ends=not template, markers=True)
 
     def _render(self, template: bytes, turns: Sequence[str]) -> str:
         api, session = self._api, self._session

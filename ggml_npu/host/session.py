@@ -156,7 +156,8 @@ class Session(Model):
 
     def tokenize(self, text: str, most: int, markers: bool = False) -> list[int]:
         """The start of a text. With `markers`, those of a chat template become their own tokens."""
-        return self.tokens_of(os.fsencode(text[: 64 * most]), True, markers)[:most]
+        data = text[: 64 * most].encode(errors="surrogateescape")
+        return self.tokens_of(data, True, markers)[:most]
 
     def tokens_of(self, data: bytes, adds_ends: bool, markers: bool) -> list[int]:
         """It `adds_ends` as the model wants them: a token for the start of a text, or its end."""

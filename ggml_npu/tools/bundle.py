@@ -1,4 +1,4 @@
-"""Fills a bundle by taking a model through llama.cpp while the plugin only compiles."""
+"""Fills a bundle or the cache: llama.cpp runs a model while the plugin only compiles."""
 
 import contextlib
 import ctypes as c
@@ -21,6 +21,14 @@ from ggml_npu.tools import manifest
 
 # Prompts whose ops ggml asks about in different ways. The last needs more than one batch.
 _LENGTHS = (7, 1, 2, 40, 520)
+# ggml's CPU computes the first batch, to find the scales that keep the model's values within fp16.
+_SAMPLE = (
+    "On 14 March the survey ship reached the ice. Its crew (26 in all) had 1,900 kg of stores, a "
+    'sledge and two radios. "Is that enough?" asked the cook; nobody knew. The log for that day '
+    "reads: wind NW, force 7, -18 C. They worked out the drift as d = v * t / 2, checked it twice, "
+    "and turned north at dusk."
+)
+_SAMPLE_TOKENS = 128
 _NOTHING = "nothing of this model is offloaded. Check GGML_NPU_CPU_OPS."
 
 
@@ -35,7 +43,29 @@ def begin(folder: Path, for_simulator: bool) -> None:
     runtime.open_bundle()
 
 
-def fill_from_bindings(model: Path, context: int, mmproj: Path | None) -> None:
+def begin_cache() -> Path:
+    """The same for the cache, whose folder this returns."""
+    if cache.is_bundle(folder := runtime.cache_folder()):
+        raise NpuError(f"{folder} is a bundle, not a cache. To add to it, name it with -o.")
+    os.environ["GGML_NPU_BUNDLING"] = "cache"
+    runtime.start()
+    return folder
+
+
+def fill(model: Path, context: int, mmproj: Path | None, command: Sequence[str]) -> None:
+    """`command` is one of the user's llama.cpp programs, with any options that change graphs."""
+    if not command:
+        with runtime.learning():
+            _fill_from_bindings(model, context, mmproj)
+        return
+    if runtime.start().name not in ("QNN-CPU", "QNN-GPU"):  # which need no scales
+        # A program's first batch is otherwise its warm-up, of two tokens.
+        most = 120 if _embeds(command) else context // 2
+        _fill_from_program(model, context, mmproj, [*command, "--no-warmup"], _SAMPLE[:most])
+    _fill_from_program(model, context, mmproj, command, _words(min(context // 8, 40)))
+
+
+def _fill_from_bindings(model: Path, context: int, mmproj: Path | None) -> None:
     with _on_cpu(model) as session:
         embeds = session.embeds
     if embeds and mmproj:
@@ -44,6 +74,7 @@ def fill_from_bindings(model: Path, context: int, mmproj: Path | None) -> None:
         _embed(model, context)
     else:
         with contextlib.closing(Chat(model, context)) as chat:
+            chat.feed_text(_SAMPLE, min(_SAMPLE_TOKENS, context))
             for length in _LENGTHS:
                 chat.feed(0, min(length, context))
             if mmproj:
@@ -60,10 +91,10 @@ def _embed(path: Path, context: int) -> None:
     options = {"n_gpu_layers": -1, "n_ctx": context, "flash_attn": True, "verbose": False}
     model = llama.bindings().Llama(os.fspath(path), embedding=True, **options)
     with contextlib.closing(model), llama.failures():
+        most = llama.bindings().llama_model_n_ctx_train(model.model) - 8
+        model.embed(_SAMPLE[: min(most, context) // 2])
         for length in _LENGTHS:
-            model.embed(
-                _words(min(length, llama.bindings().llama_model_n_ctx_train(model.model) - 8))
-            )
+            model.embed(_words(min(length, most)))
 
 
 def _show_samples(chat: Chat, mmproj: Path) -> None:
@@ -78,9 +109,13 @@ def _words(count: int) -> str:
     return " ".join("a" * count)
 
 
+def _embeds(command: Sequence[str]) -> bool:
+    return "embedding" in Path(command[0]).name
+
+
 def _arguments(command: Sequence[str], mmproj: Path | None, scratch: Path) -> list[str]:
     """What the program needs besides a model and a prompt."""
-    if "embedding" in Path(command[0]).name:
+    if _embeds(command):
         return []
     if not mmproj:
         return ["-n", "3", "--ignore-eos", "-no-cnv"]
@@ -92,12 +127,10 @@ def _arguments(command: Sequence[str], mmproj: Path | None, scratch: Path) -> li
     return [*arguments, "--image", os.fspath(picture)]
 
 
-def fill_from_program(
-    model: Path, context: int, mmproj: Path | None, command: Sequence[str]
+def _fill_from_program(
+    model: Path, context: int, mmproj: Path | None, command: Sequence[str], prompt: str
 ) -> None:
-    """`command` is one of the user's llama.cpp programs, with any options that change graphs."""
-    ours = ["-m", os.fspath(model), "-c", str(context), "-ngl", "999"]
-    ours += ["-p", _words(min(context // 8, 40))]
+    ours = ["-m", os.fspath(model), "-c", str(context), "-ngl", "999", "-p", prompt]
     with tempfile.TemporaryDirectory() as scratch:
         ours += _arguments(command, mmproj, Path(scratch))
         arguments = [os.path.expanduser(command[0]), *ours, *command[1:]]
@@ -134,7 +167,7 @@ def _run(arguments: Sequence[str], variables: dict[str, str]) -> str:
 
 
 def add_requests(files: Sequence[Path], requests: Sequence[Path]) -> None:
-    """Compiles what runs of the bundle missed. A request names its weights only by digest."""
+    """Compiles what runs missed or left unfinished. A request names its weights only by digest."""
     arrays = [array for file in files for array in weights_of(file)]
     words = [word for array in arrays for word in (array.ctypes.data, array.nbytes)]
     weights, count = (c.c_size_t * len(words))(*words), c.c_size_t(len(arrays))

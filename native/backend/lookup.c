@@ -34,7 +34,8 @@ static void measure_caches(npu_order *request, const npu_signature *signature) {
 // A bundle has all of a signature's programs in one plan, so that it holds the weights once.
 static void use_signature(npu_order *request, const signature_match *match) {
     bool is_bundled = request->scope.is_whole;
-    wire_scope scope = is_bundled ? (wire_scope){match->scope.signature_size, .is_whole = true} : signature_plan_scope(match);
+    wire_scope scope =
+        is_bundled ? (wire_scope){match->scope.signature_size, .is_whole = true} : signature_plan_scope(match);
     scope.for_hardware = request->scope.for_hardware;
     plan_name *name = &request->name;
     name->family = npu_hash(match->signature->digest, &name->weights, sizeof name->weights);

@@ -88,7 +88,7 @@ def test_cache_list_and_clear(cli, tiny, tmp_path):
     cli("run", tiny()[0], "-p", "a", "-n", 2)
     graphs = json.loads(cli("cache", "list", "--json").stdout)["graphs"]
     assert [graph["device"] for graph in graphs] == ["QNN-CPU"]
-    assert "CPU backend" in cli("cache", "list").stdout
+    assert "CPU backend" in cli("cache", "list", "--detail").stdout
     (tmp_path / "cache" / "notes.graph").write_text("not ours")
     assert "Removed 1 graphs" in cli("cache", "clear").stdout
     assert [path.name for path in (tmp_path / "cache").iterdir()] == ["notes.graph"]
@@ -200,7 +200,8 @@ def test_the_variable_alone_works_with_a_named_device(tiny, tmp_path):
 def test_a_wrong_setting(cli, name, value):
     variable, wrong = f"GGML_NPU_{name.upper()}", value.rpartition(",")[2]
     assert_one_message(cli("exec", "true", **{name: value}), 2, variable, wrong)
-    assert_one_message(cli("exec", f"--{name.replace('_', '-')}={value}", "true"), 2, variable)
+    flag = f"--{name.replace('_', '-')}"
+    assert_one_message(cli("exec", f"{flag}={value}", "true"), 2, flag, wrong)
 
 
 def test_a_device_that_cannot_start(cli, tmp_path):
@@ -247,14 +248,15 @@ def test_a_compiler_that_fails(cli, tiny, tmp_path, script, words):
         python.write_text(f"#!/bin/sh\n{script}\n")
         python.chmod(0o755)
     timeout = 1 if script == "sleep 60" else 60
-    result = cli("run", tiny()[0], "-p", "a", device="cpu", python=python, timeout=timeout)
+    settings = {"device": "cpu", "python": python, "timeout": timeout, "check": "fail"}
+    result = cli("run", tiny()[0], "-p", "a", **settings)
     assert_one_message(result, 1, words)
 
 
-def test_a_dead_compiler_fails_llama_cpp_without_an_abort(cli, tiny, tmp_path):
+def test_without_a_compiler_llama_cpp_answers_from_the_cpu_and_says_so(cli, tiny, tmp_path):
     arguments = ["-m", tiny()[0], "-p", "a", "-n", 2, "-c", 256]
     result, stats = exec_llama(cli, tmp_path, "llama-completion", *arguments, python="false")
-    assert (result.returncode, stats["dispatches"]) == (1, 0)
+    assert (result.returncode, stats["dispatches"], stats["cpu_splits"]) == (0, 0, stats["splits"])
     assert result.stderr.count("the compiler died") == 1
 
 

@@ -13,7 +13,7 @@ from support.graphs import counted
 from support.llama import TOLERANCE, lengths
 from support.places import COMMAND, ROOT, environment, llama_cpp, qnn_folder
 
-from ggml_npu import runtime
+from ggml_npu import cache, runtime
 
 pytestmark = pytest.mark.xdist_group("bundles")
 NO_PYTHON = {"python": "/nonexistent", "device": "cpu"}
@@ -184,6 +184,44 @@ def test_each_window_of_an_htp_bundle_binds_by_handle(cli, start, tiny, shared_m
     assert host(two_windows, paths[0])["dispatches"] == 1
     counts = host(standin.counts)
     assert (counts["bytes by client buffer"], counts["violations"]) == (0, 0)
+
+
+@pytest.mark.parametrize("how", ["bundle", "cache", "program"])
+def test_compile_finds_the_scales_first(cli, start, tiny, tmp_path, how):
+    """The residual stream is far beyond fp16 from the first layer on."""
+    paths = tiny(layers=1, gains=(("blk.0.attn_output", 3e5), ("blk.0.ffn_down", 3e5)))
+    folder, settings = tmp_path / "cache", {"device": "emulator"}
+    program = [llama_cpp("bin/llama-completion"), "-t", 1] if how == "program" else []
+    output = [] if how == "cache" else ["-o", folder]
+    made = cli("compile", paths[0], "-c", 256, *output, "--", *program, **settings)
+    assert made.returncode == 0, made.stderr
+    if program:
+        arguments = ["-m", paths[0], "-c", 256, "-p", "Some other words", "-n", 2, "--ignore-eos"]
+        cli("exec", *program, *arguments, stats=tmp_path / "stats", **settings)
+        counts = json.loads((tmp_path / "stats").read_text())
+    else:
+        result = start("emulator")(llama.compare_script, paths, lengths(20, 1), n_ctx=256)
+        assert result.error <= TOLERANCE["htp"]
+        counts = result.counts
+    assert (counts["compiles"], counts["cpu_splits"], counts["dispatches"] >= 2) == (0, 0, True)
+    learned = [entry for entry in cache.entries(folder) if entry.holds("LEARNED")]
+    if how == "cache":  # with no scales, it does overflow
+        learned[0].path.unlink()
+        script = lengths(1)
+        again = start("emulator")(llama.compare_script, paths, script, n_ctx=256, stands_in=True)
+        assert again.counts["cpu_splits"] == 1
+
+
+def test_compile_with_no_bundle_fills_the_cache(cli, start, tiny, bundle, tmp_path):
+    paths, arguments = tiny(**ONE_LAYER), ("-c", 1024, "--device", "cpu")
+    assert "added" in cli("compile", paths[0], *arguments).stdout
+    assert "already compiled" in cli("compile", paths[0], *arguments).stdout
+    result = (host := start())(llama.compare_script, paths, lengths(23, 1, 500, 1))
+    assert result.error <= TOLERANCE["cpu"]
+    assert host(runtime.stats)["compiler_starts"] == 0
+    assert_one_message(cli("compile", paths[0], cache=bundle), 1, "is a bundle", "-o")
+    unwritable = cli("compile", paths[0], *arguments, cache=paths[0] / "below")
+    assert (unwritable.returncode, "cannot write" in unwritable.stderr) == (1, True)
 
 
 def test_what_compile_refuses(cli, tiny, bundle, tmp_path):

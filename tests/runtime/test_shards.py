@@ -98,7 +98,7 @@ def test_a_job_reads_its_own_weights_once_and_the_plan_none(start, tiny, tmp_pat
 @pytest.mark.parametrize("jobs", [1, 3])
 def test_jobs_run_side_by_side_and_one_that_dies_loses_only_its_shard(start, tiny, tmp_path, jobs):
     (watched := Watched(tmp_path)).hold()
-    host = start(context_mb=1, python=watched.python, jobs=jobs)
+    host = start(context_mb=1, python=watched.python, jobs=jobs, check="fail")
     host.send(llama.chat, tiny(**FOUR)[0], [[1]])
     wait_for(lambda: "0 of" in host.stderr and len(watched.jobs()) >= jobs)
     assert len({process for process, _ in watched.jobs()}) == len(watched.jobs()) == jobs
@@ -148,7 +148,7 @@ def test_a_graph_that_cannot_load_does_not_evict_all_others(start, shared_memory
         counts = standin.counts()
         return counts["contexts"] - counts["contexts freed"]
 
-    assert 4 <= start(**shared_memory)(play) < 7
+    assert 4 <= start(**shared_memory | {"check": "fail"})(play) < 7
 
 
 def test_an_evicted_leader_leaves_and_its_group_loads_again(start, shared_memory):
@@ -185,7 +185,9 @@ def test_the_cache_names_models_and_clears_one(cli, start, tiny, tmp_path):
 
     shapes = "1, 32, 128 tokens; 512 cells"
     assert listed() == [(str(first), shapes), (str(second), shapes)]
-    assert f"tiny.gguf  {shapes}" in cli("cache", "list").stdout
+    assert f"tiny.gguf  {shapes}" in cli("cache", "list", "--detail").stdout
+    rows = cli("cache", "list").stdout.splitlines()[:-1]
+    assert [row.partition("1 graph   QNN-CPU  ")[2] for row in rows] == [str(first), str(second)]
     moved = Path(tmp_path, "another name.gguf")
     moved.write_bytes(first.read_bytes())
     assert json.loads(cli("cache", "clear", moved, "--json").stdout)["removed"] == 1

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ggml_npu.cli.shared import terminal
 from ggml_npu.cli.shared.options import Command, print_json
 from ggml_npu.errors import NpuError
 from ggml_npu.host import hub
@@ -35,7 +36,8 @@ class ModelName(UserPath):
 
     def convert(self, value: Any, param: Any, ctx: Any) -> Any:
         if isinstance(value, str) and hub.is_name(value) and not ctx.resilient_parsing:
-            return hub.download(value)
+            with terminal.redrawing():
+                return hub.download(value)
         return super().convert(value, param, ctx)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from ggml_npu import cache, runtime
+from ggml_npu.cli.shared.terminal import FLAGS
 from ggml_npu.errors import NpuError
 from ggml_npu.host.bindings import check_settings
 
@@ -29,7 +30,7 @@ _SETTINGS = {
     "context-mb": ("N", "The most in one QNN context. Larger models are sharded."),
     "jobs": ("N", "The most compilers that run at once."),
     "job-mb": ("N", "The memory that one compiler may take. More gives fewer dispatches."),
-    "compile": ("wait|background", "Whether ggml's CPU answers while graphs compile."),
+    "compile": ("auto|wait|background", "Whether ggml's CPU answers while graphs compile."),
     "check": ("off|warn|fail", "Compare each new graph's first run with ggml's CPU."),
     "dump": ("DIR", "Write the snapshot there, and the graph after each pass."),
     "qnn-dir": ("DIR", "The folder of QNN's libraries."),
@@ -65,6 +66,7 @@ def settings(*names: str, emulates: bool = False) -> Callable[[Command], Command
             for name in names or _SETTINGS:
                 if (value := arguments.pop(name.replace("-", "_"))) is not None:
                     os.environ[_variable(name)] = value
+                    os.environ[FLAGS] = f"{os.environ.get(FLAGS, '')} {name}".strip()
             try:
                 check_settings()
             except NpuError as error:

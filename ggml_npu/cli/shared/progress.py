@@ -2,12 +2,14 @@
 
 import contextlib
 import signal
+import sys
 from collections.abc import Iterator
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from ggml_npu import runtime
+from ggml_npu.cli.shared.terminal import plain, unguarded
 from ggml_npu.errors import NpuError
 
 
@@ -15,7 +17,9 @@ class Display:
     def __init__(self, is_polled: bool) -> None:
         self._is_polled = is_polled
         self.interrupted = False
-        self._console = Console(stderr=True, highlight=False, markup=False, soft_wrap=True)
+        self._console = Console(
+            file=unguarded(sys.stderr), highlight=False, markup=False, soft_wrap=True
+        )
         self._bar: Progress | None = None
         self._stage: str | None = None
         self._in_phase = False
@@ -39,12 +43,22 @@ class Display:
             self.tell(None)
 
     def tell(self, stage: str | None) -> None:
+        stage = stage and plain(stage)
         is_new, self._stage = stage != self._stage, stage
         if stage and not self._bar:
-            columns = TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn()
+            columns = (
+                TextColumn("{task.description}", markup=False),
+                BarColumn(),
+                TimeElapsedColumn(),
+            )
             terminal = self._console.is_terminal
             self._bar = Progress(
-                *columns, console=self._console, transient=True, disable=not terminal
+                *columns,
+                console=self._console,
+                transient=True,
+                disable=not terminal,
+                redirect_stdout=False,  # rich would pass on the styles in what is printed
+                redirect_stderr=False,
             )
             self._bar.add_task(stage, total=None)
             if terminal and runtime.stats()["dispatches"] and not self._is_polled:
