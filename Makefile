@@ -28,7 +28,7 @@ demo: .venv/plugin .venv/llama
 
 # What a change should run first: a few hundred tests that reach every part.
 quick: setup
-	$(BIN)/pytest -n 2 -m quick $(TESTS)
+	$(BIN)/pytest -n 2 -m quick -k "not htp-newest" $(TESTS)
 
 test: setup .venv/upstream
 	$(BIN)/pytest -n 2 $(TESTS)

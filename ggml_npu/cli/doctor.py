@@ -41,7 +41,7 @@ def doctor(program: tuple[str, ...], report: bool, as_json: bool) -> None:
         for run in dispatches:
             click.echo(_describe_dispatch(run))
         if report and not checks.hosts():
-            click.echo('To measure products too, install the "llama" or "ggml" extra.')
+            click.echo('To measure matmuls too, install the "llama" or "ggml" extra.')
     if report and checks.hosts():
         for weights, memory in product(("packed", "f16"), ("shared", "client")):
             runs.append(run := _measure(weights, memory))

@@ -121,8 +121,8 @@ static bool device_supports_op(ggml_device *d, const ggml_tensor *node) {
     (void)d;
     npu_runtime *runtime = runtime_enter();
     bool supported = support_allows(&plugin.support, runtime->provider, node);
-    if (!supported) summary_add_refusal(node);
     supported = experts_take_biases(runtime->provider, node, supported, &plugin.refuses_experts);
+    if (!supported) summary_add_refusal(node);
     if (supported) free_memory_count(&plugin.offered, runtime->provider, node);
     runtime_leave(runtime);
     return supported;

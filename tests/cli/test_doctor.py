@@ -59,6 +59,7 @@ def test_a_program_that_lists_the_device_must_also_use_it(start, program, chosen
     assert ("-dev QNN-CPU" in check.fix) == (not chosen)
 
 
+@pytest.mark.quick
 def test_any_damaged_or_missing_file_of_a_bundle_fails(cli, start, tiny, tmp_path):
     bundle = tmp_path / "bundle"
     assert cli("compile", tiny(layers=1)[0], "-c", 256, "-o", bundle, device="cpu").returncode == 0
@@ -78,6 +79,7 @@ def test_any_damaged_or_missing_file_of_a_bundle_fails(cli, start, tiny, tmp_pat
         path.write_bytes(whole)
 
 
+@pytest.mark.quick
 def test_a_list_of_files_of_version_1_is_read(tmp_path):
     name = f"{0:032}.ops"
     digest = "374708fff7719dd5979ec875d56cd2286f6d3cf7ec317a3b25632aab28ec37bb"
@@ -90,6 +92,7 @@ def test_a_list_of_files_of_version_1_is_read(tmp_path):
         manifest.check(tmp_path)
 
 
+@pytest.mark.quick
 def test_device_nodes(tmp_path, monkeypatch):
     assert all("does not exist" in check.detail for check in checks.device_nodes(tmp_path))
     (tmp_path / "dma_heap").mkdir()

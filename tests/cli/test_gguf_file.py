@@ -32,6 +32,7 @@ def changed(source, path, after, skip, form, value, size=None):
     return path
 
 
+@pytest.mark.quick
 def test_the_tensors_are_those_that_the_gguf_package_finds(whole, tmp_path):
     first = Tiny(layers=1).write(tmp_path / "split.gguf", tensors_per_file=5)
     for model in (whole, first):
@@ -44,6 +45,7 @@ def test_the_tensors_are_those_that_the_gguf_package_finds(whole, tmp_path):
 
 
 @pytest.mark.parametrize("name", [b"token_embd.weight", b"\0output.weight"])  # the first, the last
+@pytest.mark.quick
 def test_a_newer_type_opens_with_its_exact_size(whole, tmp_path, name):
     newer = changed(whole, tmp_path / "newer.gguf", name, 20, "<I", NEWER + 1)
     with pytest.raises(ValueError):
@@ -90,6 +92,7 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("kind", DAMAGE)
+@pytest.mark.quick
 def test_damage_is_named(whole, tmp_path, kind):
     *change, words = DAMAGE[kind]
     with pytest.raises(NpuError, match=f"cannot load .*{words}.*Download it again"):

@@ -113,6 +113,7 @@ def test_every_command_takes_a_name_for_its_model():
     assert all(isinstance(parameter.type, ModelName) for parameter in models)
 
 
+@pytest.mark.quick
 def test_a_path_is_no_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "models").mkdir()
@@ -122,6 +123,7 @@ def test_a_path_is_no_name(tmp_path, monkeypatch):
     assert all(map(hub.is_name, ["a/b", "a/b-1.5B-GGUF:q4_0", "models/b:F16"]))
 
 
+@pytest.mark.quick
 def test_a_tag_chooses_as_in_llama_cpp():
     files = ["a-mmproj-F16.gguf", "m-BF16.gguf", "m-F16.gguf", "m-Q8_0.gguf", "m.q4_k_m.gguf"]
     assert hub._choose("r", files, "f16") == ["m-F16.gguf"]

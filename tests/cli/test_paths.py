@@ -46,6 +46,7 @@ def assert_ran(home):
     assert list((home / "cäche one").glob("*.graph"))
 
 
+@pytest.mark.quick
 def test_run_and_cache(command, home):
     assert command("run", SPLIT, "-p", "a", "-n", 2, *QNN, *CACHE, *OTHERS)["tokens"] == 2
     assert_ran(home)
@@ -68,6 +69,7 @@ def test_devices_and_doctor(command, home):
     assert any(str(home / "cäche one") in check["detail"] for check in checks)
 
 
+@pytest.mark.quick
 def test_explain_counts_every_file(command, home):
     whole = command("explain", MODEL.write(home / "whole.gguf"))
     split = command("explain", SPLIT, "--html", "~/pagé one.html", *QNN, *CACHE)

@@ -20,6 +20,7 @@ pytestmark = pytest.mark.xdist_group("ascend")
 
 @pytest.mark.parametrize("on_device", [False, True])
 @pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+@pytest.mark.quick
 def test_describes_and_runs(clean, layout, on_device):
     @clean
     def _():

@@ -70,6 +70,7 @@ def test_quantised_inputs_weights_and_outputs(start, per_channel):
     start("htp")(run)
 
 
+@pytest.mark.quick
 def test_mistakes_are_named_and_leave_the_builder_usable(start, tmp_path):
     def run():
         g, other = Builder(), Builder()

@@ -61,6 +61,7 @@ def loaded(request):
     assert (host.close(), host.stdout) == (0, "")
 
 
+@pytest.mark.quick
 def test_takes_arrays_and_tensors_in_any_layout_by_name_or_position(loaded):
     @loaded
     def _(model, binary):

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pytest
 from support import ascend
 from support.places import COMMAND, ROOT, environment
 
@@ -29,6 +30,7 @@ def test_the_examples_run_in_order(tmp_path, acl_settings):
     assert np.allclose(np.load(tmp_path / "results" / "y.npy"), 6, rtol=1e-3)
 
 
+@pytest.mark.quick
 def test_the_table_of_names_is_the_public_surface():
     table = TEXT[: TEXT.index("A wrong argument")]
     names = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))

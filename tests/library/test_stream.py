@@ -188,6 +188,7 @@ def test_a_device_tensor_is_made_and_freed_while_qnn_runs(start):
     assert start()(play, str(qnn_folder() / "libQnnCpu.so")) == ([2, 2, 2, 2], "QNN-CPU")
 
 
+@pytest.mark.quick
 def test_every_way_of_reading_waits(clean, binary, tmp_path):
     @clean
     def _():

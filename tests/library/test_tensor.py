@@ -108,6 +108,7 @@ def test_copies_between_any_layouts_equal_numpys(data, shape, dtype, overlapping
 
 
 @pytest.mark.parametrize("dtype", ALL, ids=str)
+@pytest.mark.quick
 def test_every_type_crosses_without_a_copy(dtype, tmp_path):
     values = np.arange(6).reshape(2, 3)
     values = (values * (1 - 2j) if "complex" in dtype.name else values).astype(dtype)
@@ -194,6 +195,7 @@ def test_describes_itself_and_can_be_copied(capsys):
         (lambda t: Tensor.from_dlpack([1]), TypeError, "DLPack"),
     ],
 )
+@pytest.mark.quick
 def test_mistakes(action, error, words):
     with pytest.raises(error, match=words):
         action(Tensor.buffer([2, 3], "f4"))

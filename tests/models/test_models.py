@@ -17,6 +17,7 @@ MIXED = {
 
 @pytest.mark.parametrize("flash", [True, False], ids=["flash", "plain"])
 @pytest.mark.parametrize("architecture", ["llama", "qwen3"])
+@pytest.mark.quick
 def test_two_turns_match_cpu_in_one_dispatch_a_step(llama_host, target, tiny, architecture, flash):
     result = llama_host(llama.compare, tiny(architecture=architecture), flash_attn=flash)
     assert result.counts["splits"] == result.counts["dispatches"] == len(llama.CHAT)

@@ -256,6 +256,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.quick
 def test_op_matches_cpu(ggml_host, target, name):
     result = ggml_host(graphs.compare, CASES[name])
     assert result.counts["dispatches"] == 1

@@ -23,12 +23,14 @@ from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.target import Target
 
 
+@pytest.mark.quick
 def test_the_header_and_the_docs_have_the_table():
     assert (ROOT / "native/base/chip_table.h").read_text() == chips.c_table()
     docs = (ROOT / "docs/devices.md").read_text()
     assert [row for row in chips.table() if f"| {' | '.join(row)} |" not in docs] == []
 
 
+@pytest.mark.quick
 def test_each_name_finds_its_own_chip():
     for chip in chips.CHIPS:
         spellings = [*chip.names, chip.id, *(f"snapdragon {each}" for each in chip.products)]

@@ -45,6 +45,7 @@ def test_the_latency_is_voted_for_and_every_handle_is_freed_at_exit(start, board
     assert "stand-in" not in host.stderr
 
 
+@pytest.mark.quick
 def test_a_device_that_never_ran_is_freed_too(cli, board):
     assert cli("devices", **board).returncode == 0
     assert events(board) == FREED

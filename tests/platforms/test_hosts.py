@@ -121,6 +121,7 @@ def moved(accessor, slot):
     ],
     ids=str,
 )
+@pytest.mark.quick
 def test_other_hosts_get_a_clear_refusal(tmp_path, changes, words):
     flags = [f"-D{name}={value}" for name, value in (changes or {}).items()]
     if changes is not None:
@@ -142,6 +143,7 @@ def test_other_hosts_get_a_clear_refusal(tmp_path, changes, words):
         assert len(result.stderr.splitlines()) == 1
 
 
+@pytest.mark.quick
 def test_the_library_needs_only_the_c_library():
     lines = subprocess.check_output(["ldd", ggml_npu.plugin_path()], text=True).splitlines()
     names = {os.path.basename(line.split()[0]).split(".so")[0] for line in lines}
@@ -189,6 +191,7 @@ def test_exec_needs_no_preloading_for_llama_cpp(tiny, tmp_path, layers):
     assert ("QNN-CPU computed " in result.stderr) == bool(layers)
 
 
+@pytest.mark.quick
 def test_exec_keeps_the_layers_from_other_gpus_and_sums_up(cli, tiny, tmp_path):
     flags = ["-shared", "-fPIC", f"-I{ROOT / 'native'}", "-w"]
     gpu = compile_c(ROOT / "tests/standin/gpu.c", tmp_path / "gpu.so", *flags)
@@ -230,6 +233,7 @@ def test_exec_leaves_the_users_own_choice_of_devices(cli, arguments, settings, d
     assert result.stdout == device
 
 
+@pytest.mark.quick
 def test_no_documented_command_loads_the_plugin_without_naming_its_device():
     """llama.cpp then fails if the device is not there, and never uses the CPU in silence."""
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]

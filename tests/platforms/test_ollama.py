@@ -68,6 +68,7 @@ def test_what_cannot_be_done_is_named(cli, ollama, tmp_path):
     assert_one_message(cli("ollama", "install", "--folder", ollama.libraries), 1, "cannot change")
 
 
+@pytest.mark.quick
 def test_others_files_stay(ollama):
     (ollama.libraries / "npu").mkdir()
     for name in ("libggml-npu.so", "notes"):

@@ -27,6 +27,7 @@ def assert_nothing_left(counts):
     assert counts["contexts freed"] == counts["contexts"] > 0
 
 
+@pytest.mark.quick
 def test_inputs_bind_by_handle_once_with_no_copy(host):
     def run_three_times():
         with Graph(layer) as g:

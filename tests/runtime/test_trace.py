@@ -4,6 +4,7 @@ import ctypes as c
 import json
 from collections import Counter
 
+import pytest
 from support import llama
 from support.graphs import Graph
 from support.places import qnn_folder
@@ -40,6 +41,7 @@ def test_trace_has_every_stage_of_every_dispatch(start, tiny, tmp_path, target):
         assert {span["ts"] for span in executions} <= profiled
 
 
+@pytest.mark.quick
 def test_a_trace_that_cannot_be_written_costs_one_warning(start, tiny, tmp_path):
     host = start(trace=tmp_path / "missing" / "trace.json")
     assert host(chat, tiny(layers=1)[0])["dispatches"]

@@ -19,6 +19,8 @@ from ggml_npu.passes.rewrite import rewrite
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.target import Target
 
+pytestmark = pytest.mark.quick
+
 
 def built(build, *shapes, device="QNN-HTP"):
     """A builder and its graph. `build` returns a list of results."""

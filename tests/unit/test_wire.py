@@ -1,6 +1,7 @@
 """The formats' one definition, the digests in every key, and graphs as text."""
 
 import numpy as np
+import pytest
 from support import graphs
 from support.places import ROOT
 
@@ -9,6 +10,8 @@ from ggml_npu.compiler.passes import PASSES
 from ggml_npu.wire import schema
 from ggml_npu.wire.header import header
 from ggml_npu.wire.records import read_sections, write_sections
+
+pytestmark = pytest.mark.quick
 
 
 def test_the_c_header_is_written_from_the_schema():
