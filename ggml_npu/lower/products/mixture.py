@@ -191,21 +191,20 @@ def _routing(g: Dataflow, mixture: Mixture, count: int) -> tuple[Value, Value]:
 def _hidden(g: Dataflow, mixture: Mixture, group: range, flags: Value, routing: Value) -> Value:
     """The group's hidden values side by side, times their routing weights."""
     activation, width = mixture.activation, mixture.activation.shape[3]
-    for first, operand in zip(mixture.firsts, activation.sources, strict=False):
-        assert operand
+    for index, first in enumerate(mixture.firsts):
+        operand, calibrated = activation.src(index), g.range_of(first.result)
         result = _project(g, first, group, operand.offset // operand.strides[3], width)
-        # Only the chosen experts' results may be watched, since scales are learned from those.
-        # Within a calibrated range the others just saturate, and their routing weights are zero.
-        if not g.range_of(first.result):
-            result = g.mark(g.mul(result, _spread(g, flags, group, width)), first.result)
+        # Ranges and scales come from the chosen experts alone, so the others must not be watched.
+        # Within a range they only saturate, and a zero gate is enough to clear their hidden values.
+        if index == 0 or not calibrated:
+            result = g.mul(result, _spread(g, flags, group, width))
+            g.expect(g.mark(result, first.result), calibrated)
         g.substitute(operand, result)
     lowering = LOWERINGS[activation.op]
     hidden = lowering.function(g, activation, *lowering.params.unpack_from(activation.params))
     assert hidden
-    if within := g.range_of(activation):
-        g.expect(hidden, within)
-    else:
-        g.mark(hidden, activation)
+    within = g.range_of(activation)
+    g.expect(g.mark(hidden, activation), within)
 
     weighted = g.mark(g.mul(hidden, _spread(g, routing, group, width)), activation)
     if within and (factors := g.expected.get(routing)):
