@@ -19,9 +19,11 @@ _SAMPLED_ROWS = 16
 
 def lift_of(matrix: Tensor) -> int:
     """The power of two. Planning reads little: one usual row shows that a matrix needs none."""
-    rows, largest = matrix.shape[2], 0.0
-    for index in range(0, rows, max(1, rows // _SAMPLED_ROWS)):
-        offset = matrix.offset + index * matrix.strides[2]
+    (_, experts, rows, _), largest = matrix.shape, 0.0
+    for index in range(0, experts * rows, max(1, experts * rows // _SAMPLED_ROWS) | 1):
+        offset = (
+            matrix.offset + index // rows * matrix.strides[1] + index % rows * matrix.strides[2]
+        )
         row = replace(matrix, shape=(1, 1, 1, matrix.shape[3]), offset=offset, view_of=matrix.root)
         largest = max(largest, _size_of(constants.blocks(row), matrix.type))
         if largest >= _TINY:

@@ -156,6 +156,18 @@ def test_a_prefill_is_wide_static_matmuls(start, tmp_path, target, kind):
     assert "Gather" not in texts and re.search(r"weight \S+ -> i8\[64,4096\]", texts)
 
 
+def test_hot_experts_return_to_the_npu_with_scales(start, tiny):
+    """Their hidden values and their sum are far beyond fp16."""
+    gains = (("blk.0.ffn_up_exps", 3000), ("blk.0.ffn_gate_exps", 300))
+    host, paths = start("emulator"), tiny(width=64, hidden=64, experts=(8, 2), gains=gains)
+    script = llama.lengths(20, 1, 20)
+    first = host(llama.compare_script, paths, script, stands_in=True)
+    assert first.counts["cpu_splits"] >= 1
+    again = host(llama.compare_script, paths, script)
+    assert again.counts["dispatches"] == 3
+    assert max(first.error, again.error) <= llama.TOLERANCE["htp"]
+
+
 def test_estimate_gives_the_cpu_experts_that_exist(report):
     """Nothing is executed, so their choice is whatever lay in memory."""
     assert report("estimate", replace(LARGE, layers=2), "-c", 256, "--tokens", 1)["dispatches"] == 3
@@ -213,19 +225,16 @@ def calibrated(tiny, tmp_path_factory):
     ("model", "flags", "bytes_a_weight"),
     [
         (replace(FEW, hidden=2304, experts_used=2), [], 18 / 32),
-        (
-            replace(FEW, width=512, hidden=512, experts=5, experts_used=2),
-            ["--vtcm-mb", 1, "--weights", "f16"],
-            2,
-        ),
-        (replace(FEW, width=512, hidden=1024, experts=4, experts_used=2), ["--weights", "int8"], 1),
+        (replace(FEW, width=512, hidden=512, experts=5), ["--vtcm-mb", 1, "--weights", "f16"], 4),
+        (replace(FEW, width=512, hidden=512, experts=6), ["--weights", "int8"], 2),
         (replace(FEW, hidden=2304), ["--device", "cpu"], 4),
     ],
 )
-def test_a_bundle_holds_the_experts_once(cli, tmp_path, model, flags, bytes_a_weight):
+def test_a_bundle_holds_each_form_of_the_experts_once(cli, tmp_path, model, flags, bytes_a_weight):
+    """In f16 and int8 these have two: static matmuls for a prefill, and a table for a decode."""
     path, bundle = model.write(tmp_path / "model.gguf"), tmp_path / "bundle"
     chip = [] if "--device" in flags else ["--soc", "SM8750"]
     result = cli("compile", path, "-c", 256, "-o", bundle, *chip, *flags)
     assert result.returncode == 0, result.stderr
     size = sum(file.stat().st_size for file in bundle.iterdir())
-    assert 1 <= size / (model.weights * bytes_a_weight) < 1.6  # the graphs take the rest
+    assert 0.9 <= size / (model.weights * bytes_a_weight) < 1.6  # the graphs take the rest

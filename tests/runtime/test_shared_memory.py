@@ -34,7 +34,7 @@ def test_inputs_bind_by_handle_once_with_no_copy(host):
             return [counted(g.run)[1] for _ in range(3)]
 
     runs = host(run_three_times)
-    assert [run["registrations"] for run in runs] == [3, 0, 0]
+    assert [run["registrations"] for run in runs] == [4, 0, 0]  # the result's peak is one
     assert [run["bytes_copied"] for run in runs] == [48 * 3 * 4] * 3  # the output's commit alone
     assert host(standin.counts)["bytes by client buffer"] == 0
     assert host(graphs.compare, layer).error <= TOLERANCE["htp"]
@@ -77,7 +77,7 @@ def test_handles_go_with_their_buffer_while_the_graph_stays(host):
             return standin.counts()
 
     counts = host(overlap)
-    assert counts["registrations"] - counts["deregistrations"] == 3
+    assert counts["registrations"] - counts["deregistrations"] == 4
     assert_nothing_left(host(standin.counts))
 
 

@@ -219,8 +219,8 @@ def _project(g: Dataflow, projection: _Projection, group: range, start: int, wid
     stack = matrix_at(matmul.src(0), 0, group.start)
     shape, offset = (1, len(group), width, stack.shape[3]), stack.offset + start * stack.strides[2]
     x = g.reshape(g.read(matmul.src(1)), (1, 1, -1, stack.shape[3]))
-    product = g.linear(x, weight(g, replace(stack, shape=shape, offset=offset)))
-    g.expect(product, g.range_of(matmul))
+    matrix = weight(g, replace(stack, shape=shape, offset=offset))
+    product = g.expect(g.linear(x, matrix), g.range_of(matmul))
     if not (biases := projection.bias):
         return product
     offset = biases.offset + group.start * biases.strides[2] + start * biases.strides[3]
@@ -251,9 +251,12 @@ def _side_by_side(g: Dataflow, stack: Tensor, group: range) -> Value:
     )
     pieces, shape = weight(g, rows), (outputs, len(group) * width)
     assert pieces.load
+    load = derive(np.reshape, [pieces.load], shape)
     blocks = pieces.blocks and replace(pieces.blocks, energies=())
-    matrix = replace(pieces, shape=shape, load=derive(np.reshape, [pieces.load], shape))
-    return g.shared((pieces, "side by side"), replace(matrix, blocks=blocks))
+    matrix = replace(pieces, shape=shape, load=load, blocks=blocks)
+    matrix = g.shared((pieces, "side by side"), matrix)
+    g.marks.matrices[matrix] = rows
+    return matrix
 
 
 def _transposed(g: Dataflow, biases: Value) -> Value:
