@@ -103,6 +103,7 @@ def test_the_verdict_comes_first_and_gives_the_flags(cli, explain, tiny):
     assert [each["flag"] for each in verdict["flags"]] == ["--weights int4", "-fa on"]
 
 
+@pytest.mark.quick
 def test_like_splits_are_one_line_and_a_models_text_stays_text(cli, tiny):
     path = tiny(layers=6, name="a\x1b[2J[red]b")[0]
     text = cli("explain", path, "--cpu-ops", "SWIGLU").stdout

@@ -156,6 +156,7 @@ def test_a_prefill_is_wide_static_matmuls(start, tmp_path, target, kind):
     assert "Gather" not in texts and re.search(r"weight \S+ -> i8\[64,4096\]", texts)
 
 
+@pytest.mark.quick
 def test_hot_experts_return_to_the_npu_with_scales(start, tiny):
     """Their hidden values and their sum are far beyond fp16."""
     gains = (("blk.0.ffn_up_exps", 3000), ("blk.0.ffn_gate_exps", 300))

@@ -82,5 +82,6 @@ def test_weights_are_mapped_far_from_v81(start, shared_memory, tmp_path, soc, is
     assert ("context option 11" in (tmp_path / "log").read_text()) == is_far
 
 
+@pytest.mark.quick
 def test_the_plugin_has_the_compilers_sizes_of_weights():
     assert (ROOT / "native/base/weight_bits.h").read_text() == weight_bits.c_table()

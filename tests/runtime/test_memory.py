@@ -98,6 +98,16 @@ def test_the_layers_that_fit_stay_on_the_device(start, tiny, machine, flash):
     ]
 
 
+def test_a_model_in_several_splits_gets_one_message_with_layers_that_fit(start, tiny, machine):
+    host = start(LD_PRELOAD=machine, STANDIN_TOTAL_MB=4, cpu_ops="SWIGLU")
+    paths = tiny(layers=8, hidden=640)
+    result = host(llama.compare_script, paths, llama.lengths(5, 1), stands_in=True)
+    assert result.error <= llama.TOLERANCE["cpu"]
+    assert min(result.counts["dispatches"], result.counts["cpu_splits"]) >= 2 * 3
+    assert re.findall(r"It would fit with (.*?)\.", host.stderr) == ["-ngl 3"]
+
+
+@pytest.mark.quick
 def test_a_cached_plan_counts_together_with_those_that_are_loaded(start, tiny, machine):
     def beside(first, second):
         with llama.load(first) as model:
