@@ -17,10 +17,9 @@ from ggml_npu.passes import intervals, row_lengths
 from ggml_npu.passes.exponents import QUIETEST
 from ggml_npu.passes.intervals import MOVES, Interval
 from ggml_npu.wire.plan import PortKind
-from ggml_npu.wire.schema import WATCH_LIMIT
+from ggml_npu.wire.schema import MASKED, WATCH_LIMIT
 
 _LARGEST = 65504.0
-_MASKED = -60000.0
 _MILD_EXPONENT = 8  # beyond it, a token that is far quieter than any before could lose its digits
 # Their results are no larger than their operands, or by less than the watch leaves room for.
 _NEVER_GROW = {"FLASH_ATTN_EXT", "ROPE", "ROPE_BACK", "SOFT_MAX", "SOFTPLUS", "LOG", "POOL_1D"}
@@ -126,7 +125,7 @@ class _Survey:
         if not x.is_static:
             return x in self._masks
         low, high = intervals.of_constant(x) if not x.is_weight else Interval(0, 0)
-        return (low, high) != Interval() and (low <= _MASKED or high > 1e38)
+        return (low, high) != Interval() and (low <= MASKED or high > 1e38)
 
     @staticmethod
     def _reals(op: Op) -> list[Value]:

@@ -4,10 +4,13 @@ native/base/wire.h is written from this by `python -m ggml_npu.wire.header`. Bun
 records and keys made from them, so none may change: add a section. tests/samples has each format.
 """
 
+import struct
 from enum import IntEnum
 
 from ggml_npu.wire.records import Record
 
+# Minus infinity as fp16 masks have it, since HTP's softmax goes wrong on the real one.
+MASKED = -60000.0
 CONSTANTS = {
     "WIRE_VERSION": (VERSION := 4),
     "WIRE_NONE": (NONE := -1),
@@ -25,6 +28,8 @@ CONSTANTS = {
     "WIRE_LARGE_CHUNK": (LARGE_CHUNK := 128),
     # In place of MUL_MAT_ID, it asks whether the device should multiply these experts in a decode.
     "WIRE_DECODE_OP": (DECODE_OP := "DECODE_EXPERTS"),
+    "WIRE_MASKED_F16": int.from_bytes(struct.pack("<e", MASKED), "little"),
+    "WIRE_MASKED_F32": int.from_bytes(struct.pack("<f", MASKED), "little"),
     "WIRE_SAVING": (SAVING := 2**32 - 1),  # a bucket's `least`, if it saves each token's states
     "WIRE_MAGIC": (MAGIC := "ggml-npu"),
     "WIRE_LABEL_FILE": (LABEL_FILE := "ggml-npu.bundle"),

@@ -17,6 +17,8 @@
 #define WIRE_SMALL_CHUNK (32)
 #define WIRE_LARGE_CHUNK (128)
 #define WIRE_DECODE_OP "DECODE_EXPERTS"
+#define WIRE_MASKED_F16 (64339)
+#define WIRE_MASKED_F32 (3345637376)
 #define WIRE_SAVING (4294967295)
 #define WIRE_MAGIC "ggml-npu"
 #define WIRE_LABEL_FILE "ggml-npu.bundle"

@@ -4,10 +4,9 @@ static const uint16_t HIDDEN_F16 = 0xFC00; // minus infinity
 static const uint32_t HIDDEN_F32 = 0xFF800000;
 
 // HTP's softmax goes wrong on infinities, and clamping them in the graph would cost it a third of a
-// prefill. This is -60000, as MASKED in ggml_npu/lower/attention/masking.py. More negative is a
-// larger integer.
-static const uint16_t MASKED_F16 = 0xFB53;
-static const uint32_t MASKED_F32 = 0xC76A6000;
+// prefill. In these bits, more negative is a larger integer.
+static const uint16_t MASKED_F16 = WIRE_MASKED_F16;
+static const uint32_t MASKED_F32 = WIRE_MASKED_F32;
 
 // Copies `count` elements of a mask's row, clamped, and masks the rest up to `width`.
 #define COPY_MASK(type, masked, to, from, count, width)                    \

@@ -97,7 +97,6 @@ npu_status format_2_read(npu_bytes content, npu_buffer *sections, npu_bytes *bin
 }
 
 void format_2_finish_plan(npu_plan *plan, npu_digest key) {
-    plan->format = 2;
     if (plan->shard_count) plan->about->content = key;
 }
 

@@ -63,7 +63,6 @@ static npu_status read_plan(npu_device *device, npu_digest identity, npu_bytes a
 npu_status plan_read(npu_device *device, npu_digest identity, npu_bytes sections, npu_plan **read) {
     npu_plan *plan = *read = calloc(1, sizeof *plan);
     if (!plan) return npu_out_of_memory(sizeof *plan);
-    plan->format = WIRE_VERSION;
     plan->digest = npu_hash(identity, sections.data, sections.size);
     if ((plan->bytes = malloc(sections.size + 1)) && sections.size) memcpy(plan->bytes, sections.data, sections.size);
     npu_status status = plan->bytes ? read_plan(device, identity, (npu_bytes){plan->bytes, sections.size}, plan)

@@ -22,7 +22,6 @@ typedef struct {
 
 typedef struct npu_plan {
     plan_name name;
-    uint32_t format; // WIRE_VERSION, or that of an older bundle
     npu_digest digest;
     wire_plan wire;
     char title[128], why_static[160];

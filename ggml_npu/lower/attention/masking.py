@@ -13,10 +13,7 @@ from ggml_npu.ir.graph import Value
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.qnn.choices import bound_any, lowest_score, masks_in_parts
 from ggml_npu.qnn.ops import above, where
-
-# Minus infinity as fp16 masks have it, since HTP's softmax goes wrong on the real one. A step's
-# mask arrives with this value from native/batch/masks.c.
-MASKED = -60000.0
+from ggml_npu.wire.schema import MASKED as MASKED
 
 
 def masked(g: Builder) -> float:
