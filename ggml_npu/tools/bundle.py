@@ -77,6 +77,9 @@ def _fill_from_bindings(model: Path, context: int, mmproj: Path | None) -> None:
             chat.feed_text(_SAMPLE, min(_SAMPLE_TOKENS, context))
             for length in _LENGTHS:
                 chat.feed(0, min(length, context))
+            # A model in several splits has another last one for drafts, and a bundle must hold it.
+            if cache.is_bundle(runtime.cache_folder()):
+                chat.feed(0, min(_LENGTHS[0], context), all_outputs=True)
             if mmproj:
                 _show_samples(chat, mmproj)
     if not runtime.stats()["dispatches"]:

@@ -91,7 +91,7 @@ def test_a_bundle_of_format_3_still_runs(start, tmp_path):
 
 def test_a_refusal_holds_at_unseen_lengths(cli, start, tiny, tmp_path):
     paths, folder = tiny(**ONE_LAYER), tmp_path / "bundle"
-    cli("compile", paths[0], "-c", 256, "-o", folder, "--cpu-ops", "ROPE", device="cpu")
+    cli("compile", paths[0], "-c", 256, "-o", folder, "--cpu-ops", "ROPE,SWIGLU", device="cpu")
 
     def splits(path):
         sequences, seen = llama.Sequences(path, n_ctx=256), []
@@ -99,7 +99,10 @@ def test_a_refusal_holds_at_unseen_lengths(cli, start, tiny, tmp_path):
             sequences.decode([23])
         return len(seen)
 
-    assert start(cache=folder, **NO_PYTHON)(splits, paths[0]) > 1
+    host = start(cache=folder, **NO_PYTHON)
+    assert host(splits, paths[0]) > 1
+    draft = host(llama.compare_script, paths, lengths(5, outputs=slice(None)), n_ctx=256)
+    assert draft.error <= TOLERANCE["cpu"]
 
 
 def test_a_miss_names_its_cause_and_can_be_added(cli, run, tiny, bundle):
