@@ -54,7 +54,7 @@ def test_drafts_in_fp16(start, tmp_path, device, prompt):
     paths = [hybrids.write_qwen35(tmp_path / "model.gguf")] * 2
     options = {"n_rs_seq": 2, "n_ctx": 512, "n_seq_max": len(prompt)}
     script = drafting([prompt], [(3, 2), (2, 1), (3, 1)])
-    result = start(device)(llama.compare_script, paths, script, **options)
+    result = start(device, check="fail")(llama.compare_script, paths, script, **options)
     assert result.counts["splits"] == 5
     assert result.error <= TOLERANCE["htp"]
 
