@@ -10,14 +10,24 @@ from ggml_npu.ir.graph import Array, Blocks, Op, Value, derive
 from ggml_npu.passes.rewrite import Rewriter
 
 
+def _row_lengths(g: Rewriter, value: Value) -> set[int]:
+    """Of all that it is reshaped to."""
+    reshaped = [op.outputs[0] for op in g.readers[value] if op.type == "Reshape"]
+    return {value.shape[-1]}.union(*(_row_lengths(g, each) for each in reshaped))
+
+
 @repairs("FullyConnected", releases=("2.47", "2.51"), stage="values")
 def multiply_parts_of_rows_as_matrices(g: Rewriter, op: Op) -> Value | None:
-    """The reshapes around a square layer are taken to cancel, and it then does not compile."""
+    """The reshapes around a square layer are taken to cancel.
+
+    It then does not compile. Or, between rows of one element, it takes each for a whole row.
+    """
     x, weight, *bias = op.inputs
     (rows, length), source = weight.shape, x
     while source in g.producers and g.producers[source].type == "Reshape":
         source = g.producers[source].inputs[0]
-    if rows != length or source.shape[-1] <= length:
+    is_undone = source.shape[-1] < length and source.shape[-1] in _row_lengths(g, op.outputs[0])
+    if rows != length or not (source.shape[-1] > length or is_undone):
         return None
     return reduce(g.add, [g.matmul(g.reshape(x, (-1, length)), weight, transpose_b=True), *bias])
 

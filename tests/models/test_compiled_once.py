@@ -49,13 +49,19 @@ def test_a_recurrent_model_that_drafts(start, tmp_path, write):
     assert second.counts["dispatches"] == second.counts["splits"] + 5
 
 
-@pytest.mark.parametrize(("device", "prompt"), [("emulator", [6, 6]), ("htp", [2])])
+@pytest.mark.parametrize(("device", "prompt"), [("emulator", [6, 6]), ("htp", [6])])
 def test_drafts_in_fp16(start, tmp_path, device, prompt):
     paths = [hybrids.write_qwen35(tmp_path / "model.gguf")] * 2
     options = {"n_rs_seq": 2, "n_ctx": 512, "n_seq_max": len(prompt)}
     script = drafting([prompt], [(3, 2), (2, 1), (3, 1)])
     result = start(device, check="fail")(llama.compare_script, paths, script, **options)
     assert result.counts["splits"] == 5
+    assert result.error <= TOLERANCE["htp"]
+
+
+def test_a_state_decays_through_a_prompt_on_the_simulator(start, tmp_path):
+    paths = [hybrids.write_qwen35(tmp_path / "model.gguf")] * 2
+    result = start("htp")(llama.compare_script, paths, lengths(6, 7, 8), n_ctx=256)
     assert result.error <= TOLERANCE["htp"]
 
 

@@ -38,6 +38,12 @@ def rms_norm(g, x, *constants):
     return g.op("RmsNorm", [x, *rows], epsilon=1e-6, axes=[3])
 
 
+def running_sums(g, x):
+    """As a recurrent layer takes them of its gates."""
+    sums = g.linear(g.reshape(g.mul(x, 2.0), (-1, 32)), g.weight(np.tri(32, dtype="f2")))
+    return g.mul(g.reshape(sums, x.shape), 0.5)
+
+
 def normed(x):
     return x / np.sqrt(np.mean(x**2, -1, keepdims=True))
 
@@ -63,6 +69,11 @@ BUILT = {
         lambda: [abs(normal(2, 1500))],
         lambda g, x: g.op("CumulativeSum", [x], axis=1, exclusive=False, reverse=False),
         lambda x: x.cumsum(1),
+    ),
+    "multiply_parts_of_rows_as_matrices": (
+        lambda: [normal(1, 2, 32, 1)],
+        running_sums,
+        lambda x: x.cumsum(2),
     ),
     "give_norms_a_bias": (lambda: [normal(1, 1, 4, 64)], lambda g, x: rms_norm(g, x, 1), normed),
     "bound_exponents: low": (
