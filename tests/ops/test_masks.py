@@ -47,20 +47,28 @@ def order(g):
     return g.argsort(g.array([1, -np.inf, 3, np.inf, 2]), 1)
 
 
+def settled(build):
+    """The watch takes large numbers for the model's own, so ggml's CPU may stand in at first."""
+    first = graphs.compare(build, stands_in=True)
+    assert first.error <= 2e-6 or not first.counts["cpu_splits"]
+    result = graphs.compare(build) if first.counts["cpu_splits"] else first
+    assert result.counts["dispatches"] == 1
+    return result.error
+
+
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_flash_attention_ignores_what_masked_cells_hold(ggml_host, target, tokens):
-    result = ggml_host(graphs.compare, partial(flash_attention, tokens=tokens))
-    assert result.counts["dispatches"] == 1
-    assert result.error <= max(TOLERANCE[target], 2e-6)  # ggml's CPU rounds the queries to fp16
+    error = ggml_host(settled, partial(flash_attention, tokens=tokens))
+    assert error <= max(TOLERANCE[target], 2e-6)  # ggml's CPU rounds the queries to fp16
 
 
 @pytest.mark.parametrize("tokens", [1, 5])
 def test_so_does_attention_in_three_ops(ggml_host, target, tokens):
-    graphs.compiles(ggml_host, partial(three_ops, tokens=tokens), target)
+    assert ggml_host(settled, partial(three_ops, tokens=tokens)) <= TOLERANCE[target]
 
 
 def test_softmax_ignores_masked_scores(ggml_host, target):
-    graphs.compiles(ggml_host, softmax, target)
+    assert ggml_host(settled, softmax) <= TOLERANCE[target]
 
 
 @pytest.mark.parametrize("target", ["htp", "htp-newest"])

@@ -7,9 +7,12 @@ import os
 import numpy as np
 import pytest
 from support import llama
+from support.defences import without
 from support.extensions import install, switch_off
 from support.faults import PADDED, WRONG_ROWS, WRONG_SCALE
 from support.graphs import Failed, Graph, compare, compiles
+
+from ggml_npu.runtime import measure_error
 
 
 def extend_path(site):
@@ -59,19 +62,41 @@ def test_each_graph_is_checked_once_and_stays_right(checked, tiny):
         assert host.checks() == checks and host.close() == 0
 
 
-def test_a_fault_that_needs_padding_is_found_and_remembered(checked, tiny):
-    path = tiny(layers=1)[0]
+def test_a_fault_that_needs_padding_is_found(checked, tiny):
     host = checked("fail", PADDED)
-    assert host(decodes, path, 520, [32, 20, 32, 1]) == [True, False, False, True]
-    assert "the graph for 32 tokens and a window of 1024 gives wrong results" in host.stderr
+    assert host(decodes, tiny(layers=1)[0], 520, [32, 20, 20, 1]) == [True, False, False, True]
+    assert "the graph for 32 tokens and 1024 cells gives wrong results" in host.stderr
     assert '"result_' in host.stderr and "verify MODEL.gguf -c 1024 --device cpu" in host.stderr
-    assert "has written those results" in host.stderr and "changed no tensor" in host.stderr
-    for check, succeeds, warnings in ("fail", False, 0), ("warn", True, 1), ("off", True, 0):
-        later = checked(check, PADDED)
-        assert later(decodes, path, 520, [20, 20]) == [succeeds] * 2
-        assert later.stderr.count("warning: the graph for 32 tokens") == warnings
-        assert ("an earlier run differed" in later.stderr) == (check != "off")
-        assert not later.checks()
+
+
+def steps_after(paths, steps):
+    """Each from the same cache."""
+    state = llama.filled_state(paths[1], 520)
+
+    def script(sequences):
+        return [sequences.restore(state) or sequences.decode([n], slice(None)) for n in steps]
+
+    return llama.compare_script(paths, script, stands_in=True)
+
+
+def test_a_wrong_graphs_results_are_never_used(checked, tiny):
+    paths = tiny(layers=1)
+    for _ in range(2):  # each process tries it three times
+        host = checked("warn", PADDED)
+        result = host(steps_after, paths, [20] * 5)
+        assert (result.counts["dispatches"], result.counts["cpu_splits"]) == (3, 5)
+        assert result.error <= llama.TOLERANCE["cpu"]
+        assert host.stderr.count("warning: the graph for 32 tokens") == 1 and host.close() == 0
+    assert checked("off", PADDED)(steps_after, paths, [20]).error > 1e-3
+
+
+def test_one_bad_prompt_does_not_ban_a_graph(checked, tiny):
+    paths, host = tiny(layers=1), checked("warn", PADDED)
+    assert host(steps_after, paths, [20]).counts["cpu_splits"] == 1 and host.close() == 0
+    later = checked("warn", PADDED)
+    result = later(steps_after, paths, [32] * 6)
+    assert (result.counts["dispatches"], result.counts["cpu_splits"]) == (6, 0)
+    assert later.checks() == 4  # it was a suspect for so long
 
 
 def test_a_batch_with_no_output_is_judged_by_its_cache_rows(checked, tiny):
@@ -81,12 +106,36 @@ def test_a_batch_with_no_output_is_judged_by_its_cache_rows(checked, tiny):
     assert "for 128 or 32 tokens" in warning and '"cache_' in warning and "of 0.25" in warning
 
 
+@pytest.mark.quick
+def test_one_tokens_other_expert_is_forgiven_and_nothing_gross():
+    expected = np.random.default_rng(0).standard_normal((32, 64))
+
+    def error(tokens, factor):
+        actual = expected.copy()
+        actual[tokens] *= factor
+        return measure_error(actual, expected, 32, is_fp16=True, forgives=True)
+
+    assert error([5], 1.4) == 0
+    assert error([5], 2) == pytest.approx(1, 0.01)
+    assert error(slice(0, 32, 4), 1.4) > 0.02
+    assert error(slice(None), 1.2) == pytest.approx(0.04, 0.01)
+
+
+def test_an_overflow_in_experts_that_no_watch_saw_fails_the_check(start, tiny, tmp_path):
+    gains = ("blk.0.ffn_gate_exps", 100), ("blk.0.ffn_up_exps", 1000), ("blk.0.ffn_down_exps", 1e-5)
+    host = without(start("emulator", check="warn"), tmp_path / "site", "watch")
+    paths = tiny(layers=1, experts=(4, 2), gains=gains)
+    result = host(llama.compare, paths, [range(10, 30)], stands_in=True)
+    assert result.counts["cpu_splits"] == 1 and result.error <= llama.TOLERANCE["cpu"]
+    assert "gives wrong results" in host.stderr
+
+
 def test_htps_mask_fault_is_caught_without_its_repair(checked, tiny, tmp_path):
     path = tiny(layers=1, kv_heads=1, head_size=32)[0]
     switch_off(tmp_path / "site", "stack_rows_in_blocks")
     host = checked("fail", target="htp")
     assert host(decodes, path, 3500, [20, 1], n_ctx=4096, n_batch=4096) == [False, True]
-    assert "32 tokens and a window of 4096 gives wrong results on QNN-HTP" in host.stderr
+    assert "32 tokens and 4096 cells gives wrong results on QNN-HTP" in host.stderr
 
 
 def test_state_that_changes_in_place_changes_once_and_is_compared(checked):
