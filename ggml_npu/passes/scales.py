@@ -21,6 +21,7 @@ from ggml_npu.wire.plan import Port, PortKind
 from ggml_npu.wire.schema import WATCH_LIMIT
 
 _WIDEST_STEP = 14  # fp16 holds two to this power, and its reciprocal, with all their digits
+_LARGEST = float(np.finfo(np.float16).max)
 _LEAST_EPSILON = 1e-30
 _LINEAR = {  # scaling all their real operands alike scales their results
     *MOVES,
@@ -187,7 +188,9 @@ _Rule = Callable[[_Scaler, Op, int], _Results]
 
 def _linear(s: _Scaler, op: Op, least: int) -> _Results:
     exponent = max(least, *(s.of(x).exponent for x in op.inputs))
-    limits = {name: float(x) / 2**exponent for name, x in op.params.items() if "_value" in name}
+    # A bound at fp16's own end is there to keep values finite, whatever their scale.
+    bounds = {name: float(x) for name, x in op.params.items() if "_value" in name}
+    limits = {name: x / 2**exponent for name, x in bounds.items() if abs(x) < _LARGEST}
     return s.like(op, [s.at(x, exponent) for x in op.inputs], **limits), exponent
 
 

@@ -53,7 +53,18 @@ def offset_scores(g, is_flash):
     return g.mul_mat(g.array(v.swapaxes(1, 2)), g.soft_max_ext(g.mul_mat(k, q), mask, 0.25, 0.0))
 
 
+def attended_values(g):
+    q, k, v = g.x(32, 5, 2), g.x(32, 40, 2), g.x(32, 40, 2, scale=1e6)
+    return g.flash_attn_ext(q, k, v, g.causal(40, 5), 0.25, 0.0, 0.0)
+
+
+def gated_unit(g, name):
+    return getattr(g, name)(g.x(64, 3, scale=1e5), g.x(64, 3, scale=1e-3))
+
+
 LEARNED = {
+    "values": (attended_values, "scales"),
+    "gate": (partial(gated_unit, name="swiglu_split"), "scales"),
     "squares": (squares, "scales"),
     "residual": (residual, "scales"),
     "product": (product, "scales"),

@@ -1,12 +1,11 @@
 """A masked cell has no influence in a graph of static shapes, whatever it holds."""
 
-import os
 from functools import partial
 
 import numpy as np
 import pytest
 from support import graphs
-from support.extensions import switch_off
+from support.defences import without
 from support.numbers import TOLERANCE
 
 LOUD = [6e4, -6e4, np.inf, -np.inf, np.nan, -np.nan]
@@ -32,9 +31,9 @@ def three_ops(g, tokens=5):
             keys[:, 2 * cell], values[:, 2 * cell + 20] = loud, loud
         mask[:, [2 * cell, 2 * cell + 20]] = -np.inf
     type = "F16" if g.on_qnn else "F32"
-    scores = g.mul_mat(g.array(keys, type), g.x(32, tokens, 4))
+    scores = g.mul_mat(g.view_tensor(g.array(keys, type)), g.x(32, tokens, 4))
     weights = g.soft_max_ext(scores, g.array(mask), 0.2, 0.0)
-    return g.mul_mat(g.array(values.swapaxes(1, 2), type), weights)
+    return g.mul_mat(g.view_tensor(g.array(values.swapaxes(1, 2), type)), weights)
 
 
 def softmax(g):
@@ -49,9 +48,10 @@ def order(g):
 
 def settled(build):
     """The watch takes large numbers for the model's own, so ggml's CPU may stand in at first."""
-    first = graphs.compare(build, stands_in=True)
-    assert first.error <= 2e-6 or not first.counts["cpu_splits"]
-    result = graphs.compare(build) if first.counts["cpu_splits"] else first
+    for _ in "the inputs", "the scores":
+        result = graphs.compare(build, stands_in=True)
+        assert result.error <= 2e-6 or not result.counts["cpu_splits"]
+    result = graphs.compare(build)
     assert result.counts["dispatches"] == 1
     return result.error
 
@@ -81,15 +81,13 @@ def test_softmax_ignores_masked_scores(ggml_host, target):
     ],
 )
 def test_on_a_chip_that_keeps_nans(start, tmp_path, target, repair, builds):
-    def errors(site=None):
-        if site:
-            os.environ["PYTHONPATH"] += f":{site}"
-        results = [graphs.compare(build) for build in builds]
+    def errors(*repairs):
+        """With no watch, as nothing else may then make up for the repair."""
+        host = start(target, soc="SM8850")
+        without(host, tmp_path / f"site{len(repairs)}", "watch", *repairs)
+        results = [host(graphs.compare, build) for build in builds]
         assert {result.counts["dispatches"] for result in results} == {1}
         return np.array([result.error for result in results])
 
-    assert (start(target, soc="SM8850")(errors) <= TOLERANCE["htp"]).all()
-
-    switch_off(tmp_path / "site", repair)
-    host = start(target, soc="SM8850", cache=tmp_path / "other")
-    assert not (host(errors, tmp_path / "site") <= TOLERANCE["htp"]).any()
+    assert (errors() <= TOLERANCE["htp"]).all()
+    assert not (errors(repair) <= TOLERANCE["htp"]).any()

@@ -7,6 +7,7 @@ from support.extensions import install
 _IMPORTS = """
 from ggml_npu.compiler import lowering
 from ggml_npu.frontend import dataflow
+from ggml_npu.htp.registry import REPAIRS
 from ggml_npu.lower.attention import kv_attention, softmax
 from ggml_npu.passes import exponents, scales
 """
@@ -23,11 +24,12 @@ _WITHOUT = {
 
 
 def without(host, site, *defences):
-    """For a host whose compiler has not started."""
+    """For a host whose compiler has not started. One of HTP's repairs may be named too."""
 
     def extend_path():
         os.environ["PYTHONPATH"] += f":{site}"
 
-    install(site, _IMPORTS + "\n".join(_WITHOUT[name] for name in defences))
+    lines = (_WITHOUT.get(name, f"del REPAIRS[{name!r}]") for name in defences)
+    install(site, _IMPORTS + "\n".join(lines))
     host(extend_path)
     return host
