@@ -18,7 +18,7 @@ from ggml_npu.lower import LOWERINGS, MOVES, lower
 from ggml_npu.lower.attention.kv_attention import cache_orders
 from ggml_npu.lower.products.mixture import dense_mixtures
 from ggml_npu.passes.biases import centre_biases
-from ggml_npu.passes.counts import watch_indices
+from ggml_npu.passes.counts import watch_angles, watch_indices
 from ggml_npu.passes.exponents import find_exponents
 from ggml_npu.passes.scales import scale
 from ggml_npu.passes.watch import find_watched, watch_inputs
@@ -164,6 +164,7 @@ def finish(
         return graph, {}
     watch_inputs(g)
     watch_indices(g, graph)
+    watch_angles(g, graph)
     if forms.calibration:
         g.marks.matrices.clear()  # in integers, each row of weights has a float32 scale
     graph = scale(g, graph, find_exponents(tensors))

@@ -1,6 +1,6 @@
-"""Watches floats that become indices, since fp16 holds whole numbers only up to 2,048.
+"""Watches floats that become indices or angles, which need more digits the larger they are.
 
-Those that can be told from what comes before them never get here: see native/backend/counts.c.
+Counts that can be told from what comes before them never get here: see native/backend/counts.c.
 """
 
 from collections.abc import Iterator
@@ -13,11 +13,18 @@ from ggml_npu.ir.graph import Graph, Value
 from ggml_npu.passes.intervals import MOVES
 from ggml_npu.wire.schema import WHOLE_LIMIT
 
+_FINE_ANGLE = 128  # radians. Below it, fp16 is off by at most 0.03.
 _ARITHMETIC = {
     *MOVES,
     *(f"ElementWise{name}" for name in ("Add", "Subtract", "Multiply", "Divide", "Neg", "Abs")),
     *(f"ElementWise{name}" for name in ("Minimum", "Maximum", "Floor", "Ceil")),
 }
+
+
+def watch_angles(g: Dataflow, graph: Graph) -> None:
+    for op in graph.ops:
+        if op.type in ("ElementWiseSin", "ElementWiseCos"):
+            g.marks.inner[op.inputs[0]] = Limit(most=_FINE_ANGLE)
 
 
 def watch_indices(g: Dataflow, graph: Graph) -> None:

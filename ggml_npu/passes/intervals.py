@@ -67,6 +67,11 @@ def _product(op: Op, operands: _Operands) -> Interval:
     return Interval(min(ends), max(ends))
 
 
+def _quotient(op: Op, operands: _Operands) -> Interval:
+    low, high = operands[1]
+    return _product(op, [operands[0], Interval(1 / high, 1 / low)]) if low > 0 else Interval()
+
+
 def _sum(a: Interval, b: Interval) -> Interval:
     peak = a.peak + b.peak
     return Interval(a.low + b.low, a.high + b.high) if peak < math.inf else Interval()
@@ -93,6 +98,7 @@ def _no_larger(op: Op, operands: _Operands) -> Interval:
 _RULES: dict[str, Callable[[Op, _Operands], Interval]] = {
     "ElementWiseAbs": lambda _, xs: Interval(0, xs[0].peak),
     "ElementWiseAdd": lambda _, xs: _sum(*xs),
+    "ElementWiseDivide": _quotient,
     "ElementWiseExp": _exponential,
     "ElementWiseMaximum": lambda _, xs: Interval(*map(max, *xs)),
     "ElementWiseMinimum": lambda _, xs: Interval(*map(min, *xs)),

@@ -22,6 +22,7 @@ from ggml_npu.wire.schema import WATCH_LIMIT
 
 _WIDEST_STEP = 14  # fp16 holds two to this power, and its reciprocal, with all their digits
 _LARGEST = float(np.finfo(np.float16).max)
+_LARGEST_FACTOR = 1e30  # float32 holds a peak times this
 _LEAST_EPSILON = 1e-30
 _LINEAR = {  # scaling all their real operands alike scales their results
     *MOVES,
@@ -172,7 +173,7 @@ class _Scaler:
         if limit := marks.inner.get(old):
             marks.inner[value] = limit._replace(
                 most=limit.most / 2**exponent if limit.most < WATCH_LIMIT else limit.most,
-                factor=limit.factor * 2**exponent,
+                factor=min(limit.factor * 2**exponent, _LARGEST_FACTOR),
             )
 
 

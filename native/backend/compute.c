@@ -43,7 +43,7 @@ static npu_status run_part(split *it, const npu_part *part, const npu_plan *plan
     it->runtime->floor.caches += part->floor.caches;
     uint64_t before = it->runtime->commits;
     part_run run = {it, part, plan, false};
-    npu_batch batch = {it->provider, plan, &part->match};
+    npu_batch batch = {it->provider, plan, &part->match, part->is_scaled};
     bool is_trusted = !has_snapshot || check_verdict(&batch) == VERDICT_TRUSTED;
     npu_status status = is_trusted ? run_chunks(&run) : check_run(&batch, &it->cpu, run_chunks, &run);
     if (npu_is(status, NPU_OVERFLOW) && has_snapshot) status = stand_in_for_overflow(&it->cpu);
@@ -71,7 +71,7 @@ static bool is_ready(const split *it) {
         npu_want want = chunks_want(&each->match);
         if (!plan || !plan_is_loaded(it->runtime, plan, &want)) return false;
         if (each->match.signature && !batch_is_usual((batch_view){&each->match, route->tensors.items + each->first})) return false;
-        if (check_verdict(&(npu_batch){it->provider, plan, &each->match}) != VERDICT_TRUSTED) return false;
+        if (check_verdict(&(npu_batch){it->provider, plan, &each->match, each->is_scaled}) != VERDICT_TRUSTED) return false;
         plan->name.runner = it->runner;
     }
     return true;
@@ -113,7 +113,7 @@ static npu_status add_part(npu_route *route, const npu_snapshot *s, const npu_lo
     NPU_TRY(NPU_RESERVE(route->parts, route->parts.count + 1));
     NPU_TRY(NPU_RESERVE(route->tensors, first + count));
     route->parts.items[route->parts.count++] = (npu_part){lookup->plan->name.key, first, count, end, lookup->match,
-                                                          floor_of(s, lookup->plan), 0};
+                                                          floor_of(s, lookup->plan), 0, false};
     memcpy(route->tensors.items + first, s->tensors.items, count * sizeof *route->tensors.items);
     route->tensors.count += count;
     return NPU_OK;
@@ -196,7 +196,9 @@ static npu_status run_next(split *it, size_t *end) {
     }
     lookup_ahead(it->provider, s, &lookup);
     NPU_TRY(add_part(it->route, s, &lookup, *end));
-    NPU_TRY(run_part(it, &it->route->parts.items[it->route->parts.count - 1], lookup.plan, true));
+    npu_part *part = &it->route->parts.items[it->route->parts.count - 1];
+    part->is_scaled = stand_in_has_seen(&it->cpu, WIRE_WATCH_LIMIT / 2);
+    NPU_TRY(run_part(it, part, lookup.plan, true));
     it->has_sampled |= it->sample.count > 0;
     return reference_commit(&it->sample); // later parts learn from these results
 }

@@ -13,6 +13,7 @@ typedef struct {
     signature_match match;
     npu_floor floor;
     size_t cpu_nodes; // if it has no plan: see placement/experts.h. In the route they follow its tensors.
+    bool is_scaled;
 } npu_part;
 
 // While ggml reuses a graph and no weight changes, a token follows this and needs no snapshot.

@@ -8,14 +8,17 @@
 // docs/troubleshooting.md has the measurements behind these.
 static const double FP16_LIMIT = 0.002, FP32_LIMIT = 0.0001, COARSE_LIMIT = 0.02, INT8_LIMIT = 0.05, INT4_LIMIT = 0.1;
 
-static bool is_on(const npu_runtime *runtime) {
+// A simulator has run plain graphs in the tests, but never with this model's scales.
+static bool is_on(const npu_batch *batch) {
+    const npu_runtime *runtime = batch->provider->runtime;
     if (runtime->mode != NPU_RUN || runtime->settings.check == CHECK_OFF) return false;
-    return runtime->settings.check != CHECK_DEFAULT || device_is_real_npu(runtime->chosen);
+    if (runtime->settings.check != CHECK_DEFAULT || device_is_real_npu(runtime->chosen)) return true;
+    return batch->is_scaled && runtime->chosen->is_htp && !batch->plan->width_count;
 }
 
 npu_verdict check_verdict(const npu_batch *batch) {
     const npu_runtime *runtime = batch->provider->runtime;
-    return is_on(runtime) ? verdicts_of(batch, device_is_real_npu(runtime->chosen)).verdict : VERDICT_TRUSTED;
+    return is_on(batch) ? verdicts_of(batch, device_is_real_npu(runtime->chosen)).verdict : VERDICT_TRUSTED;
 }
 
 // Telling

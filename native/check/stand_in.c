@@ -52,18 +52,18 @@ static npu_status commit(npu_status status, npu_reference *reference) {
     return status;
 }
 
-// ggml's CPU rounds activations to fp16 for weights of that type, so its own way would overflow too.
-static bool exceeds_fp16(const npu_stand_in *it) {
+bool stand_in_has_seen(const npu_stand_in *it, float magnitude) {
     npu_bytes learned = learned_find(it->provider, name_of(it), it->snapshot);
     for (const wire_seen *seen; (seen = BYTES_TAKE(&learned, 1, wire_seen));)
-        if (seen->peak > 65504) return true;
+        if (seen->peak > magnitude) return true;
     return false;
 }
 
 npu_status stand_in_compute(npu_stand_in *it) {
     count(it);
     npu_reference reference = {0};
-    if (exceeds_fp16(it)) return commit(compute_exactly(it, &reference, NULL), &reference);
+    // ggml's CPU rounds activations to fp16 for weights of that type, so its own way would overflow too.
+    if (stand_in_has_seen(it, 65504)) return commit(compute_exactly(it, &reference, NULL), &reference);
     it->backend->unlocks = true;
     npu_status status = cpu_compute(it->backend, it->graph, it->snapshot, it->first, it->end, it->abort);
     it->backend->unlocks = false;

@@ -19,6 +19,8 @@ typedef struct {
 
 // Counts the split, and tells `why` once for each `topic`. With GGML_NPU_CHECK=fail it fails with `why` instead.
 npu_status stand_in_allow(npu_stand_in *it, npu_status why, npu_digest topic);
+// Whether a value beyond this has been learned of the part.
+bool stand_in_has_seen(const npu_stand_in *it, float magnitude);
 // These two give up the runtime's lock meanwhile, so no plan that was found before them is still valid.
 npu_status stand_in_compute(npu_stand_in *it);
 // After a run has failed with NPU_OVERFLOW. It learns the scales that the model needs.

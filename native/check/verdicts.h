@@ -11,6 +11,7 @@ typedef struct {
     npu_provider *provider;
     const npu_plan *plan;
     const signature_match *match;
+    bool is_scaled; // by what was learned of the model
 } npu_batch;
 
 typedef enum {

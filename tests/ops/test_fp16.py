@@ -63,14 +63,15 @@ def gated_unit(g, name):
 
 
 LEARNED = {
-    "values": (attended_values, "scales"),
-    "gate": (partial(gated_unit, name="swiglu_split"), "scales"),
-    "squares": (squares, "scales"),
-    "residual": (residual, "scales"),
-    "product": (product, "scales"),
-    "layer norm": (layer_norm, "scales"),
-    "scores": (partial(offset_scores, is_flash=False), "centred scores"),
-    "flash attention": (partial(offset_scores, is_flash=True), "centred scores"),
+    "softplus": lambda g: g.softplus(g.x(64, 3, scale=1e5)),
+    "values": attended_values,
+    "gate": partial(gated_unit, name="swiglu_split"),
+    "squares": squares,
+    "residual": residual,
+    "product": product,
+    "layer norm": layer_norm,
+    "scores": partial(offset_scores, is_flash=False),
+    "flash attention": partial(offset_scores, is_flash=True),
 }
 
 
@@ -81,7 +82,7 @@ def twice(build):
 @on_htp
 @pytest.mark.parametrize("name", LEARNED)
 def test_the_cpu_stands_in_once_and_then_the_npu_is_right(ggml_host, target, name):
-    first, second = ggml_host(twice, LEARNED[name][0])
+    first, second = ggml_host(twice, LEARNED[name])
     assert first.counts["cpu_splits"] == 1 and first.error <= TOLERANCE["cpu"]
     assert (second.counts["dispatches"], second.counts["cpu_splits"]) == (1, 0)
     assert second.error <= LIMIT
@@ -89,7 +90,7 @@ def test_the_cpu_stands_in_once_and_then_the_npu_is_right(ggml_host, target, nam
 
 def test_without_the_watch_each_is_wrong(start, tmp_path):
     host = without(start("htp"), tmp_path / "site", "watch")
-    for name, (build, _) in LEARNED.items():
+    for name, build in LEARNED.items():
         result = host(compare, build)
         assert (result.counts["dispatches"], result.counts["cpu_splits"]) == (1, 0)
         assert not np.isfinite(result.actual[0]).all() or result.error > 100 * LIMIT, name
@@ -97,7 +98,7 @@ def test_without_the_watch_each_is_wrong(start, tmp_path):
 
 def test_without_its_cure_each_stays_on_the_cpu(start, tmp_path):
     host = without(start("htp"), tmp_path / "site", "scales", "centred scores")
-    for name, (build, _) in LEARNED.items():
+    for name, build in LEARNED.items():
         for result in host(twice, build):
             assert result.counts["cpu_splits"] == 1 and result.error <= TOLERANCE["cpu"], name
     assert host.stderr.count("computes each step in which that happens") == 1
@@ -202,6 +203,12 @@ def test_an_input_that_turns_out_to_be_a_large_index_is_watched(start, tmp_path)
         assert blind(compare, build).error > 0
 
 
+@pytest.mark.parametrize("target", ["htp"])
+def test_so_is_a_large_angle(ggml_host, target):
+    result = ggml_host(compare, lambda g: g.sin(g.x(64, scale=500)))
+    assert (result.error, result.counts["cpu_splits"]) == (0, 1)
+
+
 # States
 
 
@@ -264,6 +271,16 @@ def test_a_run_that_overflows_leaves_the_state_unspoiled(start):
     np.testing.assert_allclose(means, 3 * 16.0 ** np.arange(1, 10), 1e-6)
     assert counts["dispatches"] >= 3 and counts["cpu_splits"] >= 1
     assert host.stderr.count("compiled again with scales") == 1
+
+
+def test_a_graph_with_learned_scales_is_checked_on_the_simulator_too(start, tmp_path):
+    host = without(start("emulator"), tmp_path / "site", "scaled epsilon")
+
+    def build(g):
+        return g.rms_norm(g.x(64, 3, scale=1e5), 1e7)
+
+    assert all(result.error <= TOLERANCE["cpu"] for result in host(twice, build))
+    assert "gives wrong results" in host.stderr
 
 
 def test_an_overflow_fails_the_compute_if_the_user_asks_for_that(start):

@@ -80,6 +80,12 @@ def shuffled(g, length, rows):
     return g.array([g.random.permutation(length) for _ in range(rows)])
 
 
+def sum_of_top_k(g):
+    """ggml does not say in which order they come."""
+    chosen = g.reshape_1d(g.top_k(shuffled(g, 50, 3), 4), 12)
+    return g.sum_rows(g.reshape_2d(g.get_rows(g.x(1, 50), chosen), 4, 3))
+
+
 def attention(g, tokens=5, mask=None, bias=0.0, cap=0.0, streams=1):
     q = g.permute(g.x(24, 6, tokens, streams), 0, 2, 1, 3)
     # F32 keys, since ggml's CPU would round the queries to the keys' type.
@@ -215,7 +221,7 @@ CASES = {
     "diag_mask_inf": lambda g: g.soft_max(g.diag_mask_inf(g.x(9, 4, 2), 3)),
     "argsort": lambda g: g.argsort(shuffled(g, 50, 3), 0),
     "argsort of many rows": lambda g: g.argsort(shuffled(g, 70, 9000), 1),
-    "top_k": lambda g: g.sum_rows(g.cast(g.top_k(shuffled(g, 50, 3), 4), Type.F32)),
+    "top_k": sum_of_top_k,
     "top_k among masked scores": lambda g: g.top_k(g.array([-np.inf, -2, -1, -np.inf]), 1),
     "argsort with infinities": lambda g: g.argsort(g.array([1, -np.inf, 3, np.inf, 2]), 1),
     "im2col": lambda g: g.im2col(g.x(3, 2, 4), g.x(9, 8, 4, 2), 2, 1, 1, 0, 1, 2, True, Type.F32),

@@ -15,6 +15,7 @@ _WITHOUT = {
     "watch": "lowering.find_watched = lowering.watch_inputs = lambda *_: {}",
     "watch of indices": "lowering.watch_indices = lambda *_: None",
     "scales": "lowering.find_exponents = lambda _: {}",
+    "scaled epsilon": "scales._LEAST_EPSILON = 1e7",
     "precision flags": "exponents._flagged = lambda _: []",
     "lifts": "scales.lift_of = lambda _: 0",
     "centred scores": "kv_attention.needs_centring = softmax.needs_centring = lambda *_: False",
