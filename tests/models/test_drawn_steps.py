@@ -111,7 +111,11 @@ def draw_extremes(r, case):
         if r.random() < 0.5 and case.options.get("type_k", Type.F16) in (Type.F16, Type.F32):
             case.model["offsets"] = 2.0 ** r.randint(2, 8), 2.0 ** r.randint(2, 9)
     if r.random() < 0.35:
-        case.model["loud"] = "blk.0.ffn_up", 10 ** r.uniform(2, 4.5)
+        # With a minimum, a block's small weights beside a huge one would all be that minimum, and
+        # the logits would hang on its last digits. See "Packed weights" in docs/accuracy.md.
+        has_minimum = case.model["types"][0] in ("Q4_1", "Q5_1", "Q2_K", "Q4_K", "Q5_K")
+        name = "blk.0.ffn_norm" if r.random() < 0.5 or has_minimum else "blk.0.ffn_up"
+        case.model["loud"] = name, 10 ** r.uniform(2, 4.5)
         case.loud_place = r.randrange(case.tokens)
 
 

@@ -25,7 +25,7 @@ class Tiny:
     seed: int = 0
     window: int = 0  # of the sliding-window layers: most of a gemma3's, and a mimo2's first
     sinks: bool = False  # for a mimo2
-    loud: tuple = ()  # a matrix's name, and its weight for a channel that only token LOUD has
+    loud: tuple = ()  # a matrix's or a norm's name, and its weight for a channel that only token LOUD has
     name: str = ""
     experts: tuple = ()  # how many a layer has, and how many a token uses
     gains: tuple = ()  # pairs of a weight's name, such as "blk.1.ffn_up", and a factor for it
@@ -42,6 +42,7 @@ class Tiny:
             if len(shape) == 1:
                 values = 1 + 0.1 * random.standard_normal(shape)
                 values *= dict(self.gains).get(name, 1)
+                values = self._with_loud_token(name, values)
                 writer.add_tensor(f"{name}.weight", values.astype(np.float32))
                 continue
             type = next(types)
@@ -65,7 +66,7 @@ class Tiny:
         elif self.loud and name.endswith(("attn_output", "ffn_down")):
             values[0] = 0
         elif self.loud and name == self.loud[0]:
-            values[:, 0] = self.loud[1]
+            values[..., 0] = self.loud[1]
         return values
 
     def _bias(self, name, values):
