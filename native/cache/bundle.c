@@ -88,7 +88,7 @@ void bundle_open_to_read(npu_bundle *bundle, npu_settings *settings, const npu_d
     if (!has_label(bundle, settings)) return;
     bundle->role = BUNDLE_READING;
     npu_status status = check_target(bundle, device);
-    if (!status && label->for_hardware && !os_can_have_npu())
+    if (!status && label->for_hardware && !os_can_have_npu() && !device->is_emulated)
         status = npu_fail("its graphs share their weights, which the simulator cannot load (see --simulator)");
     if (status) {
         NPU_FORMAT(bundle->misfit, "%s", status->message);

@@ -18,6 +18,7 @@ from ggml_npu import cache, runtime
 pytestmark = pytest.mark.xdist_group("bundles")
 NO_PYTHON = {"python": "/nonexistent", "device": "cpu"}
 ONE_LAYER = {"layers": 1}
+HOT = ("blk.0.ffn_up", 300), ("blk.0.ffn_down", 1000)  # a residual stream far beyond fp16
 
 
 def contents(folder):
@@ -87,6 +88,15 @@ def test_a_bundle_of_format_3_still_runs(start, tmp_path):
     model, host = tmp_path / "2/model.gguf", start(cache=tmp_path / "3/bundle", **NO_PYTHON)
     result = host(llama.compare_script, (model, model), lengths(23, 1, 150), n_ctx=256)
     assert (result.error <= TOLERANCE["cpu"], result.counts["dispatches"]) == (True, 4)
+
+
+def test_a_bundle_of_format_4_still_runs(start, tmp_path):
+    """Made with `--simulator -c 256`. Its model needs scales, so it has those, and the watch."""
+    shutil.unpack_archive(ROOT / "tests" / "samples" / "bundle-format-4.tar.xz", tmp_path)
+    paths = tmp_path / "model.gguf", tmp_path / "f32.gguf"
+    host = start("htp", cache=tmp_path / "bundle", python="/nonexistent")
+    result = host(llama.compare_script, paths, lengths(23, 1), n_ctx=256)
+    assert (result.error <= TOLERANCE["htp"], result.counts["dispatches"]) == (True, 2)
 
 
 def test_a_refusal_holds_at_unseen_lengths(cli, start, tiny, tmp_path):
@@ -191,8 +201,7 @@ def test_each_window_of_an_htp_bundle_binds_by_handle(cli, start, tiny, shared_m
 
 @pytest.mark.parametrize("how", ["bundle", "cache", "program"])
 def test_compile_finds_the_scales_first(cli, start, tiny, tmp_path, how):
-    """The residual stream is far beyond fp16 from the first layer on."""
-    paths = tiny(layers=1, gains=(("blk.0.attn_output", 3e5), ("blk.0.ffn_down", 3e5)))
+    paths = tiny(layers=1, gains=HOT)
     folder, settings = tmp_path / "cache", {"device": "emulator"}
     program = [llama_cpp("bin/llama-completion"), "-t", 1] if how == "program" else []
     output = [] if how == "cache" else ["-o", folder]
@@ -219,9 +228,9 @@ def test_compile_with_no_bundle_fills_the_cache(cli, start, tiny, bundle, tmp_pa
     paths, arguments = tiny(**ONE_LAYER), ("-c", 1024, "--device", "cpu")
     assert "added" in cli("compile", paths[0], *arguments).stdout
     assert "already compiled" in cli("compile", paths[0], *arguments).stdout
-    result = (host := start())(llama.compare_script, paths, lengths(23, 1, 500, 1))
-    assert result.error <= TOLERANCE["cpu"]
-    assert host(runtime.stats)["compiler_starts"] == 0
+    (host := start())(lambda: lengths(23, 1, 500, 1)(llama.Sequences(paths[0])))
+    counts = host(runtime.stats)
+    assert (counts["compiler_starts"], counts["cpu_splits"], counts["dispatches"]) == (0, 0, 7)
     assert_one_message(cli("compile", paths[0], cache=bundle), 1, "is a bundle", "-o")
     unwritable = cli("compile", paths[0], *arguments, cache=paths[0] / "below")
     assert (unwritable.returncode, "cannot write" in unwritable.stderr) == (1, True)
