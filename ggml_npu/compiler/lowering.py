@@ -6,7 +6,8 @@ from functools import partial
 import numpy as np
 
 from ggml_npu.compiler.chunk import prepare_chunk
-from ggml_npu.compiler.passes import in_integers, run_passes
+from ggml_npu.compiler.integers import in_integers
+from ggml_npu.compiler.passes import run_passes
 from ggml_npu.compiler.widths import computes_in_floats
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.frontend.bit_exact_copies import retype
@@ -116,7 +117,9 @@ def why_static(snapshot: Sequence[Tensor], found: Signature | None, target: Targ
 
 def forms_for(tensors: Sequence[Tensor], target: Target, numerics: Numerics) -> ChosenForms:
     ranges = numerics.ranges
-    calibration = Calibration.of_split(ranges, nodes_of(tensors)) if ranges else None
+    calibration = (
+        Calibration.of_split(ranges, nodes_of(tensors), target.has_fp16) if ranges else None
+    )
     has_four_bits = numerics.bits == 4
     logits = Logits.find(nodes_of(tensors), calibration) if calibration and has_four_bits else None
     return ChosenForms(target, numerics, calibration, logits)
@@ -166,14 +169,9 @@ def finish(
     watch_indices(g, graph)
     watch_angles(g, graph)
     if forms.calibration:
-        g.marks.matrices.clear()  # in integers, each row of weights has a float32 scale
+        return in_integers(g, graph, forms.calibration, forms.numerics.bits, tensors)
     graph = scale(g, graph, find_exponents(tensors))
-    if not forms.calibration:
-        return graph, find_watched(g, graph)
-    places = {op.outputs[0]: g.places[op] for op in graph.ops}
-    graph, origins = in_integers(g, graph, g.expected, forms.numerics)
-    g.places = {op: places[origins[op].outputs[0]] for op in graph.ops}
-    return graph, {}
+    return graph, find_watched(g, graph)
 
 
 def nodes_of(snapshot: Sequence[Tensor]) -> list[Node]:

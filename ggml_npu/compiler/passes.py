@@ -1,26 +1,16 @@
 """The compiler's order of work on a lowered graph."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 from ggml_npu.htp.registry import repair
-from ggml_npu.ir.graph import Graph, Op, Value
+from ggml_npu.ir.graph import Graph
 from ggml_npu.passes.fusions import fold_gains, merge_products
 from ggml_npu.passes.rewrite import rewrite
 from ggml_npu.qnn.builder import Builder
-from ggml_npu.qnn.target import Numerics
-from ggml_npu.quant.rules import to_integers
-from ggml_npu.wire.ranges import Range
 
 
 def fuse(g: Builder, graph: Graph) -> Graph:
     return rewrite(g, graph, (fold_gains, merge_products))
-
-
-def in_integers(
-    g: Builder, graph: Graph, expected: Mapping[Value, Range], numerics: Numerics
-) -> tuple[Graph, dict[Op, Op]]:
-    """For a whole graph, before it is cut into the pieces that `PASSES` get."""
-    return to_integers(g, fuse(g, graph), expected, numerics)
 
 
 def repair_values(g: Builder, graph: Graph) -> Graph:

@@ -26,11 +26,12 @@ from ggml_npu.ir.text import data_text, graph_text
 from ggml_npu.partition import pieces
 from ggml_npu.partition.cost import Cost, compiled_size, weights_of
 from ggml_npu.partition.shards import Budget, Sharding, layer_places, shard
-from ggml_npu.passes.peaks import peaks_port, with_peaks
+from ggml_npu.passes.peaks import peaks_port
 from ggml_npu.qnn.backend import can_share_weights
 from ggml_npu.qnn.target import Numerics
 from ggml_npu.quant import signs
 from ggml_npu.quant.forms import ChosenForms
+from ggml_npu.quant.watch import with_all_peaks
 from ggml_npu.shapes.buckets import CHUNKS, buckets, snapshot_for
 from ggml_npu.wire.plan import Bucket, Call, Plan, Port, PortKind, Program, Shard
 from ggml_npu.wire.recipe import Recipe, write_recipe
@@ -127,10 +128,7 @@ class _Planner:
         shards = [self._shard(context) for context in self._contexts.values()]
         notes = [] if forms.calibration else [constants.expansion_cost(g.baked, self._target)]
         if forms.numerics.ranges and not forms.calibration:
-            notes += [
-                f"the ranges are for other weights, those of {forms.numerics.ranges.model}, so "
-                "this graph stays in fp16"
-            ]
+            notes += ["there are no ranges for these weights, so this graph stays in fp16"]
         if (size := max(each.size for each in shards)) > self._budget.context_bytes:
             notes += [
                 f"{size / 2**20:,.1f} MB exceed GGML_NPU_CONTEXT_MB, but cannot be cut further"
@@ -185,7 +183,7 @@ class _Planner:
         dump = Dump(lambda: snapshot_for(self._snapshot, self._scope, bucket))
         steps, outputs = [], list(g.ports.outputs)
         for piece in pieces.cut(self._target, graph, g.places, self._sharding):
-            with_watch, peaks = with_peaks(self._target, piece.graph, watched)
+            with_watch, peaks = with_all_peaks(self._target, piece.graph, watched)
             piece = replace(piece, graph=with_watch)
             outputs += peaks
             home = self._home(piece, bucket, dump)

@@ -1,6 +1,5 @@
 """Reads off a graph in integer arithmetic what became of ggml's tensors."""
 
-from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -30,7 +29,6 @@ def widths(
         return []
     ports = g.ports.inputs().values()
     found = {p.span.index: Width.EIGHT_BITS for p in ports if p.span and p.value.dtype == np.uint8}
-    sums = Counter(g.places[op] for op in graph.ops if op.type == "ElementWiseAdd")
     for op in graph.ops:
         node = nodes[g.places[op].node]
         if computes_in_floats(op):
@@ -41,9 +39,10 @@ def widths(
                 )
             ranges = filter(None, map(g.expected.get, (*op.inputs, *op.outputs)))
             is_wide = max(map(coarseness, ranges), default=0) > TOO_COARSE_FOR_SUMS
+            is_wide |= forms.calibration.needs_finer_weights(node)
             found[node.index] = Width.SENSITIVE if is_wide else Width.NO_INTEGER_FORM
-        elif op.type == "ElementWiseAdd" and sums[g.places[op]] > 1 and node.op == "ADD":
-            found[node.index] = Width.TWO_PARTS
+        elif op.type == "ElementWiseMultiply" and node.op == "ADD":
+            found.setdefault(node.index, Width.SCALED_ROWS)
         for x in op.inputs:
             if x.is_weight and x.dtype == np.int8 and not x.blocks and node.src(0).root.constant:
                 has_four = x.channels and x.channels.block

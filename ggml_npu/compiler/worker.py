@@ -18,6 +18,7 @@ import numpy as np
 
 from ggml_npu import cache
 from ggml_npu.compiler import extensions, lowering
+from ggml_npu.compiler.integers import with_own_ranges
 from ggml_npu.compiler.job import compile_shard
 from ggml_npu.compiler.numerics import with_scales
 from ggml_npu.compiler.plan import plan
@@ -104,7 +105,8 @@ class Worker:
             signature = lowering.find_signature(snapshot, self._target)
             return [] if isinstance(signature, str) else signature.write()
         budget = Budget(self._target, options.context_mb << 20, options.job_mb)
-        numerics = with_scales(self._calibrated, snapshot, self._backend, options.scales)
+        numerics = with_own_ranges(self._calibrated, snapshot, options.cache)
+        numerics = with_scales(numerics, snapshot, self._backend, options.scales)
         return plan(snapshot, read_scope(request), budget, numerics).write()
 
     def _make_room(self, size: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from ggml_npu.errors import NpuError
 from ggml_npu.qnn import chips
-from ggml_npu.wire.ranges import AGAIN, Ranges
+from ggml_npu.wire.ranges import Ranges
 
 EMULATOR = "NPU-Emulator"
 
@@ -38,11 +38,11 @@ class Numerics:
 
     @staticmethod
     def read(weights: str, path: str, target: "Target") -> "Numerics":
-        """With the ranges in this file, if the mode needs any."""
+        """With the ranges in this file, if the mode needs any. With no file they are empty."""
         (numerics := Numerics(weights)).check(target)
-        if numerics.bits and not path:
-            raise NpuError(f"{weights} needs a file of ranges in GGML_NPU_RANGES. {AGAIN}")
-        return Numerics(weights, Ranges.read(Path(path))) if numerics.bits else numerics
+        if not numerics.bits:
+            return numerics
+        return Numerics(weights, Ranges.read(Path(path)) if path else Ranges())
 
     def check(self, target: "Target") -> None:
         """Raises `NpuError` if the target lacks this mode."""

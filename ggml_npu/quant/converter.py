@@ -1,29 +1,51 @@
 """The driver of the integer pass. It offers each op to its rule, and converts where they differ."""
 
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
 
 from ggml_npu.ir.graph import Array, Graph, Op, Value, derive
 from ggml_npu.ir.quantization import Quantization
 from ggml_npu.qnn.builder import Builder
 from ggml_npu.quant.calibration import TOO_COARSE, coarseness, codes_for
+from ggml_npu.quant.streams import Streams
 from ggml_npu.wire.ranges import Range
 
 U16 = np.dtype(np.uint16)
+_ROWS_OF_A_TILE = 32
+
+
+class Scaled(NamedTuple):
+    """A value is `rows` times `divisor`, which has one element for each row. See rows.py."""
+
+    rows: Value
+    divisor: Value
+    most: float  # of the divisor
 
 
 class Converter(Builder):
     """The builder that a rule gets. A value of the old graph may have a form in codes."""
 
-    def __init__(self, common: Builder, graph: Graph, bounds: Mapping[Value, Range], bits: int):
+    def __init__(
+        self,
+        common: Builder,
+        graph: Graph,
+        bounds: Mapping[Value, Range],
+        streams: Streams,
+        bits: int,
+    ) -> None:
         super().__init__(common.target)
         self.common = common  # holds the constants that graphs share
-        self.bounds = bounds
+        self.bounds, self.streams = bounds, streams
         self.bits = bits  # the fewest that a weight may have
         self.sources = {value: op for op in graph.ops for value in op.outputs}  # in the old graph
         self.forms: dict[Value, Value] = {}
-        self.terms: dict[Value, list[Value]] = {}  # finer codes, whose sum a form rounds
+        self.scaled: dict[Value, Scaled] = {}  # finer than those forms
+        self.sensitive: set[Value] = set()  # the results of matmuls whose weights need fp16
+        self.floats: set[Value] = set()  # the results of the ops that stayed as they were
         self.origins: dict[Op, Op] = {}  # for each new op, the old one that it was made for
         self._origin: Op | None = None
 
@@ -34,8 +56,12 @@ class Converter(Builder):
             if x.load:
                 value = Value(x.shape, U16, derive(quantized, [x.load], codes), quantization=codes)
                 return self.common.shared((x, codes), value)
-            self.forms[x] = Value(x.shape, U16, quantization=codes)
-            self._add_beside(x, Op("Quantize", (x,), (self.forms[x],), {}))
+            # HTP mixes up a few rows that go from an fp16 norm straight into an integer matmul.
+            is_short = x in self.floats and 1 < x.size // x.shape[-1] < _ROWS_OF_A_TILE
+            source = self.reshape(x, (1, 1, 1, -1)) if is_short else x
+            result = Value(source.shape, U16, quantization=codes)
+            self._add_beside(x, Op("Quantize", (source,), (result,), {}))
+            self.forms[x] = self.reshape(result, x.shape)
         return self.forms[x]
 
     def result(self, op: Op, *inputs: Value, codes: Quantization | None = None) -> Value:
@@ -60,11 +86,20 @@ class Converter(Builder):
             for value in op.inputs:
                 self.restore(value)
             self._add(op, op)
+            self.floats.update(op.outputs)
 
     def restore(self, x: Value) -> None:
         """Makes a value of the old graph from its codes, unless it is there."""
-        if x in self.sources and x not in self._producers:
+        if x not in self.sources or x in self._producers:
+            return
+        if x in self.scaled and self.target.has_fp16 and x.dtype == self.target.compute_type:
+            factors = tuple(map(self.reals, self.scaled[x][:2]))
+            self.emit(Op("ElementWiseMultiply", factors, (x,), {}))
+        else:
             self._add_beside(x, Op("Dequantize", (self.forms[x],), (x,), {}))
+
+    def reals(self, codes: Value) -> Value:
+        return self.op("Dequantize", [codes], None, self.target.compute_type)
 
     def emit(self, op: Op) -> None:
         """Adds an op that writes values of the old graph."""
@@ -92,6 +127,18 @@ def in_integers(*types: str) -> Callable[[Rule], Rule]:
         return rule
 
     return register
+
+
+def number(g: Builder, codes: ArrayLike, step: Quantization, dtype: DTypeLike = U16) -> Value:
+    """A small quantised constant."""
+    plain = g.constant(codes, dtype)
+    return g.shared((plain, step), replace(plain, quantization=step))
+
+
+def convolve(g: Builder, x: Value, filter: Value, codes: Quantization | None = None) -> Value:
+    """HTP's quickest matmul, of [1, 1, rows, inputs] and [1, 1, inputs, outputs]."""
+    shape, codes = (*x.shape[:3], filter.shape[3]), codes or x.quantization
+    return g.op("Conv2d", [x, filter], shape, U16, codes, stride=[1, 1], pad_amount=[[0, 0]] * 2)
 
 
 def quantized(data: Array, codes: Quantization) -> Array:

@@ -22,6 +22,19 @@ class Keys:
     scores: dict[Node, str] = field(default_factory=dict)  # of each product with cached keys
     operands: set[str] = field(default_factory=set)  # the keys of what products multiply
     matrices: set[str] = field(default_factory=set)
+    gains: set[str] = field(default_factory=set)  # the digests of gains and biases
+
+    def attentions(self) -> Iterator[tuple[Node, Node]]:
+        """Of each, the product with its keys and that with its values. They may be one node."""
+        for node in self.scores:
+            first = node.src(1).root
+            if node.op == "FLASH_ATTN_EXT":
+                yield node, node
+            elif first.op == "SOFT_MAX":
+                while first not in self.scores and first.sources and first.sources[0]:
+                    first = first.src(0).root
+                if first in self.scores:
+                    yield first, node
 
 
 def key(*parts: object) -> str:
@@ -56,6 +69,12 @@ def find_keys(nodes: Sequence[Node]) -> Keys:
         first = node.sources[0] if node.sources else None
         known = [found for each in sources if (found := name(each))]
         depth, nearest = max(known, key=lambda found: found[0], default=(0, ""))
+        if (
+            node.op in ("MUL", "ADD")
+            and (row := node.src(1).root).stored
+            and row.size == row.shape[3]
+        ):
+            keys.gains.add(digest_of(row))
         if first and node.op in _PRODUCTS and first.root.constant and sources:
             keys.matrices.add(digest_of(first))
             named[node] = depth + 1, key(digest_of(first), first.offset)

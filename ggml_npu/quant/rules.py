@@ -1,17 +1,15 @@
 """The integer form of each op that has one."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from ggml_npu.ir.graph import Graph, Op, Value
 from ggml_npu.ir.quantization import Quantization
-from ggml_npu.qnn.builder import Builder
-from ggml_npu.qnn.target import Numerics
-from ggml_npu.quant.bounds import MOVES, find_bounds, reach_of
+from ggml_npu.quant import rows
+from ggml_npu.quant.bounds import MOVES
 from ggml_npu.quant.calibration import COARSE, TOO_COARSE_FOR_SUMS, coarseness, codes_for
-from ggml_npu.quant.converter import U16, Converter, in_integers
+from ggml_npu.quant.converter import Converter, convolve, in_integers, number
 from ggml_npu.quant.experts import by_expert
 from ggml_npu.quant.softmax import masked_scores
 from ggml_npu.quant.weights import BLOCK, RUN, filter_of, has_four_bits
@@ -19,20 +17,15 @@ from ggml_npu.wire.ranges import Range
 
 _UNIT = Quantization(2.0**-16, 0)  # HTP fixes these for its results from 0 to 1, and from -1 to 1
 _SIGNED_UNIT = Quantization(2.0**-15, -(2**15))
-_FINE = 1 / 8  # the largest term of a sum's fine part, as a share of the sum
 
 
-def to_integers(
-    common: Builder, graph: Graph, expected: Mapping[Value, Range], numerics: Numerics
-) -> tuple[Graph, dict[Op, Op]]:
-    """The new graph, with the same ports, and for each of its ops the old one behind it."""
-    bounds = find_bounds(graph, expected, numerics.ranges.vectors if numerics.ranges else {})
-    g = Converter(common, graph, bounds, numerics.bits)
+def to_integers(g: Converter, graph: Graph) -> Graph:
+    """The new graph, with the same ports."""
     for op in graph.ops:
         g.convert(op)
     for value in graph.outputs:
         g.restore(value)
-    return g.finish(graph.outputs), g.origins
+    return g.finish(graph.outputs)
 
 
 # Edges
@@ -52,11 +45,9 @@ def narrow(g: Converter, op: Op) -> None:
 @in_integers("Cast")
 def cast(g: Converter, op: Op) -> Value | None:
     (x,), (result,) = op.inputs, op.outputs
-    if result.dtype.kind != "f":
+    if result.dtype.kind != "f" or (x in g.scaled and g.target.has_fp16):
         return None
-    is_arriving = (
-        x not in g.sources and g.knows(x) and not g.keeps_wide(x, beyond=TOO_COARSE_FOR_SUMS)
-    )
+    is_arriving = x not in g.sources and g.knows(x) and not g.keeps_wide(x, beyond=COARSE)
     return g.codes(x) if is_arriving else g.forms.get(x)
 
 
@@ -68,6 +59,8 @@ def move(g: Converter, op: Op) -> Value | None:
     x, *indices = op.inputs
     if not (form := g.forms.get(x)):
         return None
+    if x in g.scaled and (scaled := rows.moved(g, op, g.scaled[x])):
+        g.scaled[op.outputs[0]] = scaled
     if op.type == "Reshape":
         return g.reshape(form, op.outputs[0].shape)
     return g.op(op.type, [form, *indices], op.outputs[0].shape, None, None, **op.params)
@@ -75,7 +68,9 @@ def move(g: Converter, op: Op) -> Value | None:
 
 @in_integers("Concat")
 def concat(g: Converter, op: Op) -> Value | None:
-    if not _is_worthwhile(g, op):
+    # A lowering's constant may have to be exact, as the one that centres attention's scores does.
+    has_constant = any(x.load and not x.is_weight and x.load().any() for x in op.inputs)
+    if not _is_worthwhile(g, op) or (has_constant and g.target.has_fp16):
         return None
     parts = list(map(g.codes, op.inputs))
     is_alike = len({part.quantization for part in parts}) == 1
@@ -91,49 +86,42 @@ def _is_worthwhile(g: Converter, op: Op) -> bool:
     return has_codes and g.knows(*op.inputs, *op.outputs) and not g.keeps_wide(*op.outputs)
 
 
-@in_integers("ElementWiseMultiply", "ElementWiseMaximum", "ElementWiseMinimum", "Relu")
+@in_integers("ElementWiseMaximum", "ElementWiseMinimum", "Relu")
 def by_element(g: Converter, op: Op) -> Value | None:
     return g.result(op, *map(g.codes, op.inputs)) if _is_worthwhile(g, op) else None
+
+
+@in_integers("ElementWiseMultiply")
+def multiply(g: Converter, op: Op) -> Value | None:
+    """A feed-forward block's product is where a model's huge values begin."""
+    (result,) = op.outputs
+    is_plain = all(x.shape == result.shape and x in g.forms for x in op.inputs)
+    within = g.bounds.get(result, Range(0, 0))
+    fine = rows.of_product(within, result.shape[-1])
+    if is_plain and coarseness(fine) <= 1.01 * COARSE < coarseness(within):
+        coarse = g.result(op, *map(g.codes, op.inputs))
+        g.scaled[result] = rows.product(g, op, coarse)
+        return coarse
+    return by_element(g, op)
 
 
 @in_integers("ElementWiseSubtract", "RmsNorm", "LayerNorm")
 def on_the_residual_stream(g: Converter, op: Op) -> Value | None:
     """Every later layer would read its rounding again, so a very coarse one stays in fp16."""
-    stream = op.inputs[0] if op.type.endswith("Norm") else op.outputs[0]
+    x, *others = op.inputs
+    if op.type.endswith("Norm") and x in g.scaled and g.knows(*others, *op.outputs):
+        return g.result(op, g.scaled[x].rows, *map(g.codes, others))
+    stream = x if op.type.endswith("Norm") else op.outputs[0]
     return None if g.keeps_wide(stream, beyond=TOO_COARSE_FOR_SUMS) else by_element(g, op)
 
 
 @in_integers("ElementWiseAdd")
 def add(g: Converter, op: Op) -> Value | None:
-    """A residual stream gets its huge values from a few terms. The others are summed apart in finer
-    codes, so each layer reads one coarse rounding, and not those of all the layers before it."""
-    (result,) = op.outputs
-    if not (form := on_the_residual_stream(g, op)) or coarseness(g.bounds[result]) <= COARSE:
-        return form
-    within = g.bounds[result]
-    terms = [term for x in op.inputs for term in g.terms.get(x, [g.codes(x)])]
-    small = [term for term in terms if reach_of(term).peak <= within.peak * _FINE]
-    large = [term for term in terms if term not in small]
-    if not (small and large):
-        return form
-    fine = _reach_of_sum(small)
-    rest = Range(within.low - fine.high, within.high - fine.low, within.typical)
-    g.terms[result] = [_total(g, large, rest), _total(g, small, fine)]
-    return g.result(op, *g.terms[result])
-
-
-def _total(g: Converter, terms: Sequence[Value], within: Range) -> Value:
-    *others, last = terms
-    if not others:
-        return last
-    rest = _total(g, others, _reach_of_sum(others))
-    shape = np.broadcast_shapes(rest.shape, last.shape)
-    return g.op("ElementWiseAdd", [rest, last], shape, U16, codes_for(within))
-
-
-def _reach_of_sum(terms: Sequence[Value]) -> Range:
-    peak = sum(reach_of(term).peak for term in terms)
-    return Range(-peak, peak)
+    (result,), fine = op.outputs, g.streams.fine.get(op.outputs[0])
+    if fine and g.knows(*op.inputs) and (scaled := rows.total(g, op.inputs, fine)):
+        g.scaled[result] = scaled
+        return rows.undivided(g, scaled, g.bounds[result])
+    return on_the_residual_stream(g, op)
 
 
 @in_integers("Sigmoid", "Softmax", "Tanh")
@@ -162,22 +150,23 @@ def bound(g: Converter, op: Op) -> Value | None:
 @in_integers("FullyConnected")
 def linear(g: Converter, op: Op) -> Value | None:
     x, weight, *bias = op.inputs
-    if bias or not weight.is_weight or not g.knows(x, *op.outputs):
+    if bias or not weight.is_weight or not g.knows(x, *op.outputs) or op.outputs[0] in g.sensitive:
         return None
-    if g.keeps_wide(x, *op.outputs):
+    (result,), scaled = op.outputs, g.scaled.get(x)
+    within = rows.of_matmul(g.bounds[result], scaled.most) if scaled else g.bounds[result]
+    is_coarse = coarseness(within) > TOO_COARSE_FOR_SUMS and g.target.has_fp16
+    if is_coarse or (not scaled and g.keeps_wide(x, beyond=TOO_COARSE_FOR_SUMS)):
         return None
     in_four_bits = g.bits == 4 and has_four_bits(weight)
-    rows = g.reshape(g.codes(x), (1, 1, -1, weight.shape[1]))
+    operand = g.reshape(scaled.rows if scaled else g.codes(x), (1, 1, -1, weight.shape[1]))
     filter = g.common.shared((weight, "filter"), filter_of(weight, in_four_bits))
-    if filter.shape[2] > rows.shape[3]:
-        rows = _with_sums(g, rows)
-    product = _convolve(g, rows, filter, codes_for(g.bounds[op.outputs[0]]))
-    return g.reshape(product, op.outputs[0].shape)
-
-
-def _convolve(g: Converter, x: Value, filter: Value, codes: Quantization | None) -> Value:
-    shape = (*x.shape[:3], filter.shape[3])
-    return g.op("Conv2d", [x, filter], shape, U16, codes, stride=[1, 1], pad_amount=[[0, 0]] * 2)
+    if filter.shape[2] > operand.shape[3]:
+        operand = _with_sums(g, operand)
+    product = g.reshape(convolve(g, operand, filter, codes_for(within)), result.shape)
+    if not scaled:
+        return product
+    g.scaled[result] = scaled._replace(rows=product)
+    return rows.undivided(g, g.scaled[result], g.bounds[result])
 
 
 def _with_sums(g: Converter, x: Value) -> Value:
@@ -186,7 +175,7 @@ def _with_sums(g: Converter, x: Value) -> Value:
     for start in range(0, length, RUN):
         run = g.slice(x, 3, start, min(start + RUN, length))
         ones = np.eye(BLOCK).repeat(BLOCK, 0)[None, None, : run.shape[3]]
-        sums.append(_convolve(g, run, _small_matrix(g, ones), x.quantization))
+        sums.append(convolve(g, run, _small_matrix(g, ones)))
     return g.concat([x, *sums, *sums], 3)
 
 
@@ -205,5 +194,4 @@ def matmul(g: Converter, op: Op) -> Value | None:
 
 
 def _small_matrix(g: Converter, signs: np.ndarray) -> Value:
-    codes = g.common.constant(signs * 127, np.int8)
-    return g.common.shared((codes, "signs"), replace(codes, quantization=Quantization(1 / 127)))
+    return number(g.common, signs * 127, Quantization(1 / 127), np.int8)

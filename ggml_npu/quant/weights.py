@@ -81,7 +81,9 @@ def by_channel(rows: Array, pairs: Array | None = None) -> tuple[Array, Array]:
     if pairs is not None:
         blocks = values.reshape(len(rows), pairs.shape[1] // 2, -1)
         values = ((blocks + pairs[:, 1::2, None]) * pairs[:, ::2, None]).reshape(rows.shape)
-    scales = _positive(abs(values).max(1) / 127)
+    peaks = abs(values).max(1)
+    # V68 gives the lowest number for a row of zeros whose scale is tiny.
+    scales = np.maximum(peaks, peaks.max() / 4096 or 1).astype(np.float32) / np.float32(127)
     return np.rint(values / scales[:, None]).astype(np.int8), scales
 
 

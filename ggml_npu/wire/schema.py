@@ -121,7 +121,7 @@ class Width(IntEnum):
     EIGHT_BITS = 1
     SENSITIVE = 2
     NO_INTEGER_FORM = 3
-    TWO_PARTS = 4
+    SCALED_ROWS = 4
 
 
 class TensorFlag(IntEnum):

@@ -112,7 +112,7 @@ enum {
     WIDTH_EIGHT_BITS = 1,
     WIDTH_SENSITIVE = 2,
     WIDTH_NO_INTEGER_FORM = 3,
-    WIDTH_TWO_PARTS = 4,
+    WIDTH_SCALED_ROWS = 4,
 };
 
 // A batch has TOKENS in each of its STREAMS, whose caches start with FIRST_STREAM. OUTPUTS and PICKS

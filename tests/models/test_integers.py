@@ -25,10 +25,10 @@ def calibrate():
 
 
 @pytest.fixture
-def in_integers(start, calibrate, quick_simulator, tmp_path):
+def in_integers(start, calibrate, tmp_path):
     def in_integers(path, mode, target="htp-newest", **settings):
         settings |= {"weights": mode, "ranges": calibrate(path), "dump": tmp_path / "dump"}
-        return start(target, LD_PRELOAD=quick_simulator, **settings)
+        return start(target, **settings)
 
     return in_integers
 
@@ -77,18 +77,20 @@ def test_the_cache_is_read_in_place_and_stays_ggmls_to_others(in_integers, tiny,
     assert counts["bytes_copied"] < 2 * 2 * CELLS * 64  # the windows of both layers, in codes
 
 
-@pytest.mark.parametrize(("peak", "width"), [(2048, "two 16-bit parts"), (32768, "fp16")])
-def test_a_stream_with_huge_values_stays_wider(cli, in_integers, tmp_path, peak, width):
-    path, _ = paths = integers.with_huge_first_token(tmp_path, peak, types=("Q4_0", "Q8_0"))
+def test_explain_says_what_stays_wider(cli, in_integers, tmp_path):
+    path, _ = paths = integers.with_huge_first_token(tmp_path, 2048, types=("Q4_0", "Q8_0"))
     host = in_integers(path, "int4")
     result = host(llama.compare, paths, [[1, 70, 71, 72, 73]], n_ctx=CELLS)
-    assert (result.counts["dispatches"], result.error <= 2 * TOLERANCE["int4"]) == (1, True)
-    assert ("ElementWiseAdd" in ops_in_fp16(tmp_path / "dump")) == (width == "fp16")
+    assert (result.counts["dispatches"], result.error <= 2 * TOLERANCE["int4"]) == (1, True), (
+        result.error
+    )
+    assert "ElementWiseAdd" not in ops_in_fp16(tmp_path / "dump")
 
     flags = "--weights", "int4", "--ranges", path.with_suffix(".ranges"), "-c", CELLS
     wider = json.loads(cli("explain", path, *flags, "--json").stdout)["wider"]
     names = {(each["kind"], each["width"]): each["names"] for each in wider}
-    assert "l_out-0" in names["ADD", width]
+    assert "l_out-0" in names["ADD", "16 bits, scaled by token"]
+    assert "norm-0" in names["RMS_NORM", "fp16"]
     assert "blk.0.attn_q.weight" in names["Q8_0", "int8"]
     assert "blk.0.attn_k.weight" not in str(wider)
 
@@ -146,9 +148,9 @@ def test_a_graph_beside_the_model_stays_in_fp16(in_integers, tiny):
 
 
 def test_codes_cross_shards_and_a_long_windows_attention(in_integers, tmp_path):
-    paths = integers.with_huge_first_token(tmp_path, 2048, width=256, hidden=1024, layers=3)
+    paths = integers.with_huge_first_token(tmp_path, 250, width=256, hidden=1024, layers=3)
     host = in_integers(paths[0], "int8", context_mb=1)
-    result = host(llama.compare_after, paths, 1100, lengths(5), n_ctx=2048)
+    result = host(llama.compare_after, paths, 1100, lengths(20), n_ctx=2048)
     assert result.counts["dispatches"] > 2 * 3
     assert result.error <= TOLERANCE["int8"]
     assert not ops_in_fp16(tmp_path / "dump")

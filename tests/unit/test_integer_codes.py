@@ -1,16 +1,12 @@
-"""The codes that integer arithmetic makes of ggml's weights, and of a residual stream."""
+"""The codes that integer arithmetic makes of ggml's weights."""
 
 import numpy as np
 import pytest
 from support.numbers import nmse, quantize
 
 from ggml_npu.ir.snapshot import Type, block_of
-from ggml_npu.qnn.builder import Builder
-from ggml_npu.qnn.target import Numerics, Target
 from ggml_npu.quant.packing import PACKINGS
-from ggml_npu.quant.rules import to_integers
 from ggml_npu.quant.weights import BLOCK, by_channel, with_offset_columns, with_signed_multiples
-from ggml_npu.wire.ranges import Range
 
 ROWS, LENGTH = 24, 1280
 
@@ -68,24 +64,3 @@ def test_the_block_that_meets_the_largest_inputs_fits_best(keep_codes):
         for energies in ((), (1000, *[1] * (LENGTH // BLOCK - 1)))
     )
     assert uneven <= even / 5
-
-
-def test_roundings_do_not_add_up_along_a_coarse_stream():
-    g, random = Builder(Target.of("QNN-HTP")), np.random.default_rng(0)
-    terms = [g.input([4096], "f4") for _ in range(30)]
-    total, huge = g.cast(terms[0], "f2"), Range(-500, 20000, 5)
-    expected = dict.fromkeys(terms, Range(-30, 30, 5)) | {terms[0]: huge, total: huge}
-    for term in terms[1:]:
-        expected[total := g.add(total, g.cast(term, "f2"))] = huge
-    graph, _ = to_integers(g, g.finish([g.output(total, "f4")]), expected, Numerics("int8"))
-
-    values = {term: 5 * random.standard_normal(4096) for term in terms}
-    exact = sum(values.values())
-    for op in graph.ops:
-        assert op.type in ("Quantize", "ElementWiseAdd", "Dequantize")
-        (result,), total = op.outputs, sum(values[x] for x in op.inputs)
-        codes = result.quantization
-        values[result] = codes.dequantize(codes.quantize(total, "u2")) if codes else total
-    step = graph.ops[-1].inputs[0].quantization.scale
-    assert step < 20000 / 50000  # nearly all codes lie on the side of the huge values
-    assert np.var(values[graph.outputs[0]] - exact) <= 2.5 * step**2 / 12

@@ -17,7 +17,7 @@ from ggml_npu.wire.ranges import Ranges
 from ggml_npu.wire.schema import Width
 
 _OF_NODES = {
-    Width.TWO_PARTS: ("two 16-bit parts", "a few huge values make the steps of one coarse"),
+    Width.SCALED_ROWS: ("16 bits, scaled by token", "a few tokens are far louder than the rest"),
     Width.SENSITIVE: ("fp16", "a few huge values would leave the others only some 16-bit steps"),
     Width.NO_INTEGER_FORM: ("fp16", "it has no integer form, or its operands are in fp16"),
 }

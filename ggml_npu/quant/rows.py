@@ -1,0 +1,118 @@
+"""A scale for each token, in values where a few tokens are hundreds of times louder than the rest.
+
+A tensor has one step. If it must reach a first token's 24,000, the 6 of all others is lost in its
+rounding. So the graph measures each row, and divides a loud one until it fits fine steps. The
+divisor passes through matmuls and sums, and ends at a norm, which does not notice it.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+
+import numpy as np
+
+from ggml_npu.ir.graph import Op, Value
+from ggml_npu.ir.quantization import Quantization
+from ggml_npu.quant.bounds import reach_of
+from ggml_npu.quant.calibration import COARSE, codes_for
+from ggml_npu.quant.converter import U16, Converter, Scaled, convolve, number
+from ggml_npu.quant.streams import MOST_DIVISOR
+from ggml_npu.wire.ranges import Range
+
+# In both of these 1 is exact, so a usual row gets no further rounding.
+_DIVISORS, _RATIOS = Quantization(2.0**-7, 0), Quantization(2.0**-15, 0)
+_LONGEST = 0.4  # of a divided row, as a share of its range. Later terms need the rest.
+_ROOM = 512  # times a typical value
+_COLUMNS = 32  # HTP's matmuls are quick only for multiples of this
+
+
+def of_product(within: Range, width: int) -> Range:
+    """The range of a feed-forward block's product once its rows are divided. A usual row fits."""
+    return _finer(within, min(max(128, 8 * width**0.5), _ROOM), MOST_DIVISOR)
+
+
+def of_matmul(within: Range, most_divisor: float) -> Range:
+    return _finer(within, _ROOM, most_divisor)
+
+
+def _finer(within: Range, room: float, most_divisor: float) -> Range:
+    peak = max(room * within.typical, within.peak / most_divisor)
+    return Range(-peak, peak, within.typical) if within.typical and peak < within.peak else within
+
+
+def product(g: Converter, op: Op, coarse: Value) -> Scaled:
+    """The product of two operands again, with one of them divided first."""
+    within = g.bounds[op.outputs[0]]
+    fine, (a, b) = of_product(within, coarse.shape[-1]), map(g.codes, op.inputs)
+    divisor = _divisor(g, coarse, fine)
+    smaller = _times(g, b, _ratio(g, None, divisor), b.quantization)
+    return Scaled(_times(g, a, smaller, codes_for(fine)), divisor, within.peak / fine.peak)
+
+
+def total(g: Converter, terms: Sequence[Value], fine: Range) -> Scaled | None:
+    """The sum of values of the old graph, over the largest divisor that any of them needs."""
+    parts = [g.scaled[x][:2] if x in g.scaled else (g.codes(x), None) for x in terms]
+    needed = [_needed(g, *part, fine) for part in parts]
+    if not any(needed):
+        return None
+    divisor, codes = reduce(g.maximum, filter(None, needed)), codes_for(fine)
+
+    def divided(x: Value, rows: Value, own: Value | None) -> Value:
+        if own is divisor:
+            return rows
+        ratio = _ratio(g, own, divisor)
+        if x in g.floats and g.keeps_wide(x, beyond=COARSE):
+            return g.op("Quantize", [g.mul(x, g.reals(ratio))], None, U16, codes)
+        return _times(g, rows, ratio, codes)
+
+    summands = [divided(x, *part) for x, part in zip(terms, parts, strict=True)]
+    return Scaled(g.op("ElementWiseAdd", summands, None, U16, codes), divisor, MOST_DIVISOR)
+
+
+def undivided(g: Converter, x: Scaled, within: Range) -> Value:
+    return _times(g, x.rows, x.divisor, codes_for(within))
+
+
+def moved(g: Converter, op: Op, x: Scaled) -> Scaled | None:
+    """After a move that keeps each row whole."""
+    shape = op.outputs[0].shape
+    if shape[-1] != x.rows.shape[-1]:
+        return None
+    if op.type == "Reshape":
+        rows, divisor = g.reshape(x.rows, shape), g.reshape(x.divisor, (*shape[:-1], 1))
+    elif op.type == "Gather" and (axis := int(op.params["axis"])) < len(x.rows.shape) - 1:
+        rows, divisor = (g.gather(each, op.inputs[1], axis) for each in x[:2])
+    else:
+        return None
+    return x._replace(rows=rows, divisor=divisor)
+
+
+def _needed(g: Converter, rows: Value, own: Value | None, fine: Range) -> Value | None:
+    if reach_of(rows).peak <= 1.001 * fine.peak:
+        return own
+    more = _divisor(g, rows, fine)
+    return g.mul(own, more) if own else more
+
+
+def _divisor(g: Converter, x: Value, fine: Range) -> Value:
+    """For each row, its sum of squares over that of the longest row allowed, but at least 1.
+
+    That is more than it needs. But HTP takes fifty times as long to find each row's peak.
+    """
+    most = min(reach_of(x).peak / fine.peak, MOST_DIVISOR)
+    unit = (_LONGEST * fine.peak) ** 2
+    squares = _times(g, x, x, Quantization(most * unit / (2**16 - 1), 0))
+    ones = np.full((1, 1, x.shape[-1], _COLUMNS), 127)
+    weights = number(g.common, ones, Quantization(1 / 127 / unit), np.int8)
+    sums = convolve(g, g.reshape(squares, (1, 1, -1, x.shape[-1])), weights, _DIVISORS)
+    least, largest = (number(g.common, round(each * 2**7), _DIVISORS) for each in (1, most))
+    column = g.slice(g.minimum(g.maximum(sums, least), largest), 3, 0, 1)
+    return g.reshape(column, (*x.shape[:-1], 1))
+
+
+def _ratio(g: Converter, own: Value | None, divisor: Value) -> Value:
+    operands = [own or number(g.common, 2**7, _DIVISORS), divisor]
+    return g.op("ElementWiseDivide", operands, divisor.shape, U16, _RATIOS)
+
+
+def _times(g: Converter, a: Value, b: Value, codes: Quantization | None) -> Value:
+    return g.op("ElementWiseMultiply", [a, b], np.broadcast_shapes(a.shape, b.shape), U16, codes)

@@ -1,0 +1,150 @@
+"""Integer arithmetic on values that calibration never saw, and on huge ones."""
+
+import contextlib
+import os
+
+import numpy as np
+import pytest
+from support import integers
+from support.extensions import install
+from support.integers import divergence, edited
+from support.models import LOUD
+from support.process import Host
+
+pytestmark = pytest.mark.xdist_group("integers")
+USUAL = [1, *range(40, 59)]
+RARE = [[*USUAL, 50, LOUD, 51], [LOUD], [52]]
+_IMPORTS = "from ggml_npu.compiler import integers\nfrom ggml_npu.quant import calibration, rows\n"
+_WITHOUT = {
+    "watch": "integers.find_clipped = lambda *_: {}",
+    "scaled rows": "rows.total = lambda *_: None; rows.of_product = lambda x, *_: x",
+    "fp16 for keys": "calibration._MOST_BLUR = 1e9",
+}
+
+
+@pytest.fixture(scope="module")
+def calibrate():
+    with contextlib.closing(Host()) as host:
+        yield lambda *arguments: host(integers.calibrate, *arguments)
+
+
+@pytest.fixture
+def in_int8(start, tmp_path):
+    """With the first run's check off, which would hide a watch that sees nothing."""
+
+    def in_int8(ranges, target="emulator", without=None, **settings):
+        if without:
+            install(site := tmp_path / "site", _IMPORTS + _WITHOUT[without])
+            settings["cache"] = tmp_path / "other cache"
+        host = start(target, weights="int8", ranges=ranges, check="off", **settings)
+        if without:
+            host(lambda: os.environ.update(PYTHONPATH=f"{os.environ['PYTHONPATH']}:{site}"))
+        return host
+
+    return in_int8
+
+
+def with_rare_token(folder, matrices, gain, **shape):
+    """Only the token LOUD has the first channel, which these matrices amplify."""
+
+    def edit(weights):
+        for name in matrices:
+            column = weights[f"blk.0.{name}"][:, 0]
+            column[:] = gain * np.random.default_rng(0).standard_normal(len(column))
+
+    return edited(folder, edit, architecture="llama", loud=("", 0), **shape)
+
+
+@pytest.mark.parametrize(
+    ("target", "matrices", "gain", "shape"),
+    [
+        ("htp-newest", ["ffn_gate", "ffn_up"], 3, {}),
+        ("emulator", ["ffn_gate", "ffn_up"], 3, {"hidden": 2048}),  # watched by its sums
+        ("emulator", ["ffn_gate", "ffn_up"], 100, {}),  # beyond fp16
+        ("htp", ["attn_v"], 2, {}),
+        ("emulator", ["attn_v"], 50, {}),
+        ("emulator", ["attn_k"], 2, {}),
+        ("emulator", ["attn_q"], 10, {}),
+        ("emulator", [], 0, {}),  # in the embedding itself
+    ],
+)
+def test_a_rare_token_is_right_at_once_and_then_on_the_npu(
+    in_int8, calibrate, tmp_path, target, matrices, gain, shape
+):
+    path = with_rare_token(tmp_path, matrices, gain, **shape)
+    host = in_int8(ranges := calibrate(path), target)
+    error, counts = host(divergence, path, [USUAL, [50]])
+    assert (error < 0.02, counts["cpu_splits"]) == (True, 0), error
+    error, counts = host(divergence, path, RARE)
+    assert (error < 0.02, 1 <= counts["cpu_splits"] <= 2) == (True, True), (error, counts)
+    assert host.stderr.count("left the range") == 1
+
+    error, counts = in_int8(ranges, target)(divergence, path, RARE)
+    assert (error < 0.02, counts["cpu_splits"], counts["dispatches"]) == (True, 0, 3), error
+
+
+def test_with_no_watch_it_is_wrong(in_int8, calibrate, tmp_path):
+    path = with_rare_token(tmp_path, ["ffn_gate", "ffn_up"], 3)
+    assert in_int8(calibrate(path), without="watch")(divergence, path, RARE)[0] > 0.1
+
+
+def test_attention_grows_with_the_context(in_int8, calibrate, tmp_path):
+    """The first token draws nearly all attention and has no value. All others share theirs."""
+
+    def edit(weights):
+        weights["token_embd"][1] = np.eye(1, 64) * 8
+        weights["blk.0.attn_norm"][0] = 1
+        weights["blk.0.attn_k"][31::32, 0] = 1
+        weights["blk.0.attn_v"][:, 0] = -weights["blk.0.attn_v.bias"] / 8
+
+    shape = {"offsets": (6, 1e-9), "biases": (("blk.0.attn_v", 4),), "layers": 1}
+    path = edited(tmp_path, edit, architecture="llama", loud=("", 0), **shape)
+    letters = np.random.default_rng(0).choice(list(b"etaoinshr"), 4000)
+    tokens, text = [1, *(letters + 3).tolist()], bytes(letters.tolist()).decode()
+    host = in_int8(calibrate(path, text, 2560), "htp-newest")
+    error, counts = host(divergence, path, [tokens[3990:]], tokens[:3990], n_ctx=4096)
+    assert (error < 0.02, counts["cpu_splits"]) == (True, 0), error
+
+
+def test_keys_with_large_biases(in_int8, calibrate, tmp_path):
+    path = edited(tmp_path, lambda _: None, architecture="qwen2", offsets=(170, 170))
+    ranges, turns = calibrate(path), [USUAL, [50]]
+    in_int8(ranges)(divergence, path, turns)  # fp16 learns to centre the scores
+    error, counts = in_int8(ranges)(divergence, path, turns)
+    assert (error < 0.002, counts["cpu_splits"]) == (True, 0), error
+    assert in_int8(ranges, without="fp16 for keys")(divergence, path, turns)[0] > 0.02
+
+
+def with_massive_neuron(folder):
+    """As in SmolLM2: one neuron fires for the first token alone, and writes 24,000."""
+
+    def edit(weights):
+        weights["token_embd"][1] = np.eye(1, 64) * 8
+        for name in ("ffn_gate", "ffn_up"):
+            weights[f"blk.0.{name}"][0] = np.eye(1, 64) * 7
+        weights["blk.0.ffn_down"][5, 0] = 8
+
+    return edited(folder, edit, architecture="llama", loud=("", 0), layers=4)
+
+
+@pytest.mark.parametrize(("soc", "limit"), [("SM8750", 0.002), ("QCS6490", 0.05)])
+def test_a_loud_first_token_costs_the_others_nothing(in_int8, calibrate, tmp_path, soc, limit):
+    """The older chip's matmuls are about ten steps off."""
+    path, dump = with_massive_neuron(tmp_path), tmp_path / "dump"
+    host = in_int8(ranges := calibrate(path), "htp-newest", soc=soc, dump=dump)
+    error, counts = host(divergence, path, [USUAL[:12], [50]])
+    assert (error < limit, counts["cpu_splits"], counts["dispatches"]) == (True, 0, 2), error
+    assert not integers.ops_in_fp16(dump)
+    if soc == "QCS6490":  # where nothing can stay in fp16
+        host = in_int8(ranges, without="scaled rows", soc=soc)
+        assert host(divergence, path, [USUAL[:12]])[0] > limit
+
+
+@pytest.mark.parametrize("peak", [500, 8000, 30000])
+def test_and_so_it_is_with_a_huge_embedding(in_int8, calibrate, tmp_path, peak):
+    def edit(weights):
+        weights["token_embd"][1, 0] = peak
+
+    path = edited(tmp_path, edit)
+    error, counts = in_int8(calibrate(path))(divergence, path, [USUAL, [50]])
+    assert (error < 0.002, counts["cpu_splits"]) == (True, 0), error
