@@ -1,8 +1,9 @@
-"""The processor time and the memory that SmolLM2 takes on the emulator. It needs Linux.
+"""The emulator on SmolLM2: what it costs, and whether it loses as much as the simulator does.
 
-    GGML_NPU_WEIGHTS=int4 GGML_NPU_RANGES=smol.ranges python -m benchmarks.emulator
-
-The cache starts empty, so the time includes compiling. Every token is an output.
+export GGML_NPU_WEIGHTS=int4 GGML_NPU_RANGES=smol.ranges
+python -m benchmarks.emulator cost
+python -m benchmarks.emulator divergence emulator
+python -m benchmarks.emulator divergence htp
 """
 
 import json
@@ -18,7 +19,9 @@ from benchmarks.smollm2 import model_path
 from ggml_npu import runtime
 from ggml_npu.host.llama import Offload
 from ggml_npu.host.session import BATCH, Session
+from ggml_npu.host.tensors import Floats
 from ggml_npu.tools.verify.compare import TEXT
+from ggml_npu.tools.verify.judge import divergences
 
 
 def family(process: int) -> Iterator[Path]:
@@ -39,10 +42,32 @@ def peak_mb_of(folder: Path) -> int:
     return int((folder / "status").read_text().partition("VmHWM:")[2].split()[0]) // 1024
 
 
-@click.command(help=__doc__)
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+@main.command()
+@click.argument("device", type=click.Choice(["emulator", "htp"]))
+def divergence(device: str) -> None:
+    """From the F32 expansion, over 64 tokens. The second 32 read the KV cache."""
+    os.environ["GGML_NPU_DEVICE"] = device
+
+    def logits(path: Path, offload: Offload | None) -> Floats:
+        with Session(path, offload, 256, "on") as session:
+            tokens = session.tokenize(TEXT, 64)
+            return session.run([tokens[:32], tokens[32:]])
+
+    kld = divergences(logits(model_path(), Offload()), logits(model_path(expanded=True), None))
+    counts = {name: runtime.stats()[name] for name in ("dispatches", "cpu_splits")}
+    click.echo(json.dumps({"device": runtime.start().name, "mean_kld": kld.mean(), **counts}))
+
+
+@main.command()
 @click.option("--tokens", default=4096)
 @click.option("--size", default="135M", type=click.Choice(["135M", "360M", "1.7B"]))
-def main(tokens: int, size: str) -> None:
+def cost(tokens: int, size: str) -> None:
+    """Processor time and memory on Linux, with compiling. Every token is an output."""
     path = model_path(size=size)
     with tempfile.TemporaryDirectory() as cache:
         os.environ |= {"GGML_NPU_DEVICE": "emulator", "GGML_NPU_CACHE": cache}

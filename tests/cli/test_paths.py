@@ -88,10 +88,11 @@ def test_estimate(command, home):
 def test_verify_and_replay(command, home):
     (home / "téxt one").write_text("a cat sat")
     files = ("--text", "~/téxt one", "--case", "~/cäse one.npz", "--html", "~/pagé one.html")
-    assert command("verify", SPLIT, *SHORT, *files, *QNN, *CACHE, *OTHERS)["mean_kld"] < 1e-6
+    arguments = (SPLIT, *SHORT, *files, "--device", "cpu")
+    assert command("verify", *arguments, *QNN, *CACHE, *OTHERS)["mean_kld"] < 1e-6
     assert_ran(home)
     install(site := home / "sïte one", WRONG.format(when="True"))
-    failed = command("verify", SPLIT, *SHORT, *files, status=1, PYTHONPATH=site)
+    failed = command("verify", *arguments, "--no-cure", status=1, PYTHONPATH=site)
     assert failed["case"] == str(home / "cäse one.npz")
     assert command("verify", "--replay", "~/cäse one.npz")["passed"]
 

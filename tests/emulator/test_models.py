@@ -9,11 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from models.test_servers import complete, is_healthy, serving
 from support import integers, llama
 from support.numbers import kl_divergence
 from support.places import COMMAND, environment, llama_cpp, qnn_folder
 from support.process import Host, children, wait_for
+from support.servers import is_healthy, post, serving
 
 pytestmark = pytest.mark.xdist_group("emulated models")
 EMULATOR = "NPU-Emulator"
@@ -93,14 +93,16 @@ def test_llama_server_runs_on_it(tiny, tmp_path):
     def answer(command):
         with serving(command, variables, tmp_path / "log") as (_, address):
             wait_for(lambda: is_healthy(address))
-            return complete(address, 1)
+            request = {"prompt": [1, 70, 71, 72], "n_predict": 2, "n_probs": 1, "temperature": 0}
+            request |= {"logit_bias": [[261, 100]]}  # so that both take the same path
+            steps = post(address, "completion", **request)["completion_probabilities"]
+            return [step["top_logprobs"][0]["logprob"] for step in steps]
 
     expected = answer(server)
     emulated = answer([COMMAND, "exec", "--compile", "wait", "--", *server])
     stats = json.loads((tmp_path / "stats").read_text().splitlines()[-1])
     assert stats["device"] == EMULATOR and stats["dispatches"] >= 2 and not stats["cpu_splits"]
-    for ours, theirs in zip(emulated, expected, strict=True):
-        assert max(ours.values()) == pytest.approx(max(theirs.values()), abs=0.01)
+    assert len(emulated) == 2 and emulated == pytest.approx(expected, abs=0.01)
 
 
 def test_only_a_command_with_no_npu_and_no_named_device_prefers_it(start, shared_memory):
