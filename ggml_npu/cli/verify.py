@@ -136,7 +136,9 @@ def _lengths(
         raise click.UsageError(
             "--context must hold --tokens and --decode, so it cannot be smaller."
         )
-    room = context - decode if decode <= context // 2 or _is_given("decode") else context // 2
+    room = (
+        context - decode if decode <= context // 2 or _is_given("decode") else max(context // 2, 2)
+    )
     return tokens or (room if has_text and not is_slow else min(room, _SHORT_TEXT)), decode, context
 
 

@@ -43,7 +43,7 @@ def function_of(op: Op) -> Function:
     if op.type in MATMULS and op.inputs[0].quantization:
         function = _integer_matmul(op, function)
     elif _has_infinities(op):
-        function = partial(_keeping_infinities, op, function)
+        function = _keeping_infinities(op, function)
     else:
         function = _in_steps_of_result(op, function)
     rounded = _rounding_of(op, result)
@@ -154,15 +154,24 @@ def _has_infinities(op: Op) -> bool:
     return is_float and (is_plain_sum or op.type in MATMULS)
 
 
-def _keeping_infinities(op: Op, function: Function, *inputs: Array) -> Any:
-    pairs = zip(inputs, op.inputs, strict=True)
-    return function(*(x if value.is_static else _spread(x) for x, value in pairs))
+def _keeping_infinities(op: Op, function: Function) -> Function:
+    known = [bool(x.load and _is_finite(x.load())) for x in op.inputs]
+
+    def keeping(*inputs: Array) -> Any:
+        pairs = zip(inputs, known, strict=True)
+        return function(
+            *(x if is_finite or _is_finite(x) else _spread(x) for x, is_finite in pairs)
+        )
+
+    return keeping
+
+
+def _is_finite(x: Array) -> bool:
+    return bool(max(x.max(), -x.min()) < numbers.INFINITY)
 
 
 def _spread(x: Array) -> Array:
-    """Makes what has overflowed outweigh everything but a weight of 0."""
-    if max(x.max(), -x.min()) < numbers.INFINITY:
-        return x
+    """Makes what has overflowed outweigh everything but a factor of 0."""
     return np.where(abs(x) < numbers.INFINITY, x, x * _FAR)
 
 

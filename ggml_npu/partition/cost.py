@@ -22,6 +22,8 @@ class Pace:
 
     @staticmethod
     def of(target: Target) -> "Pace":
+        if target.is_emulated:  # with HTP's memory, so that a model is cut as for the NPU
+            return Pace(1.8, 2.45, 40_000, 6, 0.05)
         return Pace(1.8, 2.45, 40_000, 50, 4) if target.is_htp else Pace(3, 0, 4_000, 2, 0.2)
 
     def memory_for(self, weights: Iterable[Value], ops: int, graphs: int) -> float:

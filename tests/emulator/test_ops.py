@@ -18,6 +18,7 @@ from ggml_npu.qnn.ops import above, where
 pytestmark = pytest.mark.xdist_group("emulator")
 WIDE, UNIT = Quantization(12 / 65535, -30000), Quantization(2.0**-16, 0)
 NARROW, BYTES = Quantization(5 / 65535, -20000), Quantization(8 / 255, -128)  # NARROW clips
+DIVISORS, RATIOS = Quantization(2.0**-7, 0), Quantization(2.0**-15, 0)
 ROWS = (1, 1, 8, 64)
 NO_BORDER = [[0, 0], [0, 0]]
 
@@ -98,6 +99,13 @@ class Case:
         below = self.coded("ElementWiseAdd", lowest, gap)
         masked = self.coded("ElementWiseSelect", seen, scores, below, shape=shape)
         return self.coded("Softmax", masked, codes=UNIT, axis=3)
+
+    def divisors(self, shape, most):
+        return self.given(self.random.integers(128, 128 * most, shape, np.uint16), DIVISORS)
+
+    def integer_reduction(self, type):
+        shape = (1, 1, 64, 1)
+        return self.coded(type, self.q((1, 1, 64, 64)), shape=shape, axes=[3], keep_dims=True)
 
     def gathered_matmul(self):
         table = self.weight(self.codes((4, 64, 32), 8)(), Quantization(2e-3))
@@ -181,6 +189,9 @@ EXACT = {
     "FullyConnected keeps an infinity": lambda g: g.linear(
         g.row(np.inf, 4), g.weight(np.eye(64, dtype=np.float16) / 4)
     ),
+    "FullyConnected keeps a weight's infinity": lambda g: g.linear(
+        g.row(0.25, -0.01), g.weight(np.diag(np.resize(np.float16([np.inf, np.inf, 4]), 64)))
+    ),
     "ElementWiseSubtract saturates": lambda g: g.sub(g.row(4e4, -6e4), g.row(-4e4, 6e4)),
     "FullyConnected overflows": lambda g: g.linear(
         g.row(100, 256, 300, -400), g.weight(np.eye(64, dtype=np.float16) * 300)
@@ -230,6 +241,14 @@ QUANTISED = {
         for type in by_element("Add", "Subtract", "Multiply", "Maximum", "Minimum")
     },
     "ElementWiseAdd of two scales": lambda g: g.coded("ElementWiseAdd", g.q(), g.q(codes=NARROW)),
+    "ElementWiseMultiply of each row": lambda g: g.coded(
+        "ElementWiseMultiply", g.q(), g.divisors((1, 1, 8, 1), 2)
+    ),
+    "ElementWiseDivide": lambda g: g.coded(
+        "ElementWiseDivide", *(g.divisors((1, 1, 128, 1), most) for most in (2, 40)), codes=RATIOS
+    ),
+    "ElementWiseAbs": lambda g: g.coded("ElementWiseAbs", g.q()),
+    **{type: partial(Case.integer_reduction, type=type) for type in ("ReduceMax", "ReduceMin")},
     "MaskedSoftmax": Case.masked_softmax,
     "MatMul with a gathered matrix": Case.gathered_matmul,
     "Quantize": lambda g: g.coded("Quantize", g.x(), codes=NARROW),
@@ -307,11 +326,11 @@ def test_within_a_step(host, name):
     simulated, emulated = host(on_both, QUANTISED[name])
     assert np.ptp(simulated) > 100
     allowed = 3 if name in ("Sigmoid", "Tanh") else 1
-    if name == "MaskedSoftmax":  # its few cells have large shares, which show fp16's error
+    if name in ("MaskedSoftmax", "ElementWiseDivide"):  # large results show fp16's error
         allowed += simulated * 2**-11
         np.testing.assert_array_equal(emulated == 0, simulated == 0)
     assert (abs(emulated - simulated) <= allowed).all()
-    if name != "Sigmoid":  # rounding the wrong way is within a step too, but it adds up
+    if name not in ("Sigmoid", "ElementWiseDivide"):  # rounding the wrong way would add up
         assert abs(np.mean(emulated - simulated)) < 0.1
 
 

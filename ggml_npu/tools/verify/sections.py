@@ -187,7 +187,7 @@ def _standing_in(report: Report) -> str:
         return "never"
     count, name = f"for {counted(report.cpu_splits, 'split')}", report.device.name
     if report.is_complete:
-        return f"{count}. {name} then computed them again alone, and the figures are its own."
+        return f"{count}. {name} then repeated that work alone, and the figures are its own."
     left = counted(
         report.results.unchecked, "token" if isinstance(report.results, Logits) else "input"
     )
