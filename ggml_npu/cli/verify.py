@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 _SHORT_TEXT, _DECODED = 64, 64  # tokens
 # What shapes a result, besides the device and the settings that a cure replaces.
-_REPEATED = ("text", "tokens", "decode", "context", "flash")
-_REPEATED += ("soc", "vtcm_mb", "weights", "ranges", "max_nodes", "qnn_dir")
+_REPEATED = ["text", "tokens", "decode", "context", "flash"]
+_REPEATED += ["soc", "vtcm_mb", "weights", "ranges", "max_nodes", "qnn_dir"]
 
 
 @click.command()

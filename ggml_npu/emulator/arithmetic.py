@@ -32,7 +32,7 @@ _HOMOGENEOUS = {*MOVES, *_KEEPING_DIGITS, "ElementWiseAdd", "ElementWiseSubtract
 def function_of(op: Op) -> Function:
     """From the op's inputs to its results, all as `numbers` holds them."""
     params = {name: value.tolist() for name, value in op.params.items()}
-    function = partial(OPS[op.type], shape=op.outputs[0].shape, **params)
+    function: Function = partial(OPS[op.type], shape=op.outputs[0].shape, **params)
     result = op.outputs[0]
     if len(op.outputs) > 1:
         return partial(_several, op, _on_scaled(function, list(map(scale_of, op.inputs))))
@@ -129,7 +129,7 @@ def _integer_matmul(op: Op, function: Function) -> Function:
     x, weight, *bias = op.inputs
     last_place = _LAST_PLACE_OF_SUMS if x.dtype == np.uint16 else 1
     unit = last_place * scale_of(x) * scale_of(weight).reshape(-1)
-    to_sums = [np.asarray(1 / last_place, np.float32), np.ones(())]
+    to_sums: list[Array] = [np.asarray(1 / last_place, np.float32), np.ones(())]
     to_sums += [scale_of(each) / unit for each in bias]
     function = _on_scaled(function, to_sums)
     factor = unit / scale_of(op.outputs[0])

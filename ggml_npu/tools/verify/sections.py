@@ -14,8 +14,8 @@ from ggml_npu.tools.verify.judge import Range, Verdict
 from ggml_npu.tools.verify.report import Embeddings, Report
 from ggml_npu.tools.verify.text import Logits, Stretch
 
-_OF_LOGITS = ("mean_kld", "max_kld", "kld_limit", "top_token_agreement")
-_OF_LOGITS += ("perplexity", "cpu_perplexity")
+_OF_LOGITS = ["mean_kld", "max_kld", "kld_limit", "top_token_agreement"]
+_OF_LOGITS += ["perplexity", "cpu_perplexity"]
 _OF_EMBEDDINGS = ("errors", "error_limit")
 _EXEC = ("ggml-npu", "exec", "--")
 
