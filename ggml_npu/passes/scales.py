@@ -66,8 +66,10 @@ def _least_exponents(graph: Graph, wanted: Mapping[Value, int]) -> dict[Value, i
     for op in reversed(graph.ops):
         if not (exponent := least.get(op.outputs[0])):
             continue
-        sources = op.inputs[:1] if op.type == "ElementWiseMultiply" else ()
-        for x in op.inputs if op.type in _LINEAR else sources:
+        sources = op.inputs if op.type in _LINEAR else ()
+        if op.type == "ElementWiseMultiply":
+            sources, exponent = op.inputs[:1], exponent - wanted.get(op.inputs[1], 0)
+        for x in sources:
             if x not in wanted and _is_real(x):
                 least[x] = max(exponent, least.get(x, 0))
     return least

@@ -31,13 +31,15 @@ static void add_row(double squares, int64_t count, wire_seen *seen) {
 
 void observe_values(const ggml_tensor *tensor, wire_seen *seen) {
     double squares = 0;
+    float lowest = 0; // of the finite values that may stand for minus infinity
     int64_t count = 0, joined = 0;
     if (tensor->type != GGML_TYPE_F32 || !tensor->data) return;
     FOR_ROWS(tensor) {
         const char *row = row_at(tensor, i1, i2, i3);
         for (int64_t i = 0; i < tensor->ne[0]; i++) {
             float x = element_at(tensor, row, i);
-            seen->has_infinities |= !is_number(x);
+            seen->has_infinities |= !(fabsf(x) < FLT_MAX);
+            if (x > -FLT_MAX && x <= WATCH_LOWEST) lowest = fminf(lowest, x);
             if (!is_number(x)) continue;
             if (fabsf(x) > seen->peak) seen->peak = fabsf(x);
             squares += (double)x * x;
@@ -50,6 +52,12 @@ void observe_values(const ggml_tensor *tensor, wire_seen *seen) {
         count = joined = 0;
     }
     if (!seen->quiet) add_row(squares, count, seen);
+    if (!lowest) return;
+    if (seen->peak > -WATCH_LOWEST / 100) { // beside numbers nearly as large, it is one too
+        seen->peak = fmaxf(seen->peak, -lowest);
+    } else {
+        seen->has_infinities = true;
+    }
 }
 
 // Scores

@@ -39,6 +39,12 @@ class Case:
     loud_place: int | None = None  # in the step
 
     @property
+    def is_too_loud(self):
+        """A norm's gain is squared in the product, where no one scale holds both kinds of token."""
+        name, size = self.model.get("loud", ("", 0))
+        return name.endswith("norm") and size > 1000
+
+    @property
     def least_dispatches(self):
         """Late in a chat on HTP, a prompt's attention is a dispatch between two others."""
         is_apart = self.target != "cpu" and self.tokens > 1 and not self.model.get("sinks")
@@ -144,6 +150,8 @@ def run_step(paths, case):
 
     results = [llama.compare_script(paths, step, stands_in=True, **case.options)]
     if results[0].counts["cpu_splits"]:
+        if case.is_too_loud:  # it will always be the CPU's, but must not cost the others the NPU
+            tokens[case.loud_place] = 3
         results.append(llama.compare_script(paths, step, **case.options))
     return results
 

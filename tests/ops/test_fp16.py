@@ -62,7 +62,15 @@ def gated_unit(g, name):
     return getattr(g, name)(g.x(64, 3, scale=1e5), g.x(64, 3, scale=1e-3))
 
 
+def loud_beside_quiet(g):
+    """The first token's product is millions of times the others', and below -1e9."""
+    sizes = np.array([[2e3], [1], [1]])
+    gate, up = (g.array(sizes * g.random.normal(0, n, (3, 64))) for n in (50, 200))
+    return g.rms_norm(g.swiglu_split(gate, up), 1e-6)
+
+
 LEARNED = {
+    "loud beside quiet": loud_beside_quiet,
     "softplus": lambda g: g.softplus(g.x(64, 3, scale=1e5)),
     "values": attended_values,
     "gate": partial(gated_unit, name="swiglu_split"),
