@@ -8,6 +8,7 @@ from pathlib import Path
 
 import click
 
+from benchmarks.large import mixture
 from benchmarks.large.shapes import SHAPES, shape_path
 from benchmarks.large.start import warm_start
 from benchmarks.performance import measure
@@ -68,6 +69,15 @@ def experts(modes: tuple[str, ...]) -> None:
                 chosen = settings | {"weights": mode}
                 for step in measure.isolated(chosen, measure.estimates, model, points, 1024):
                     _show({"experts": count, "mode": mode} | step)
+
+
+@main.command()
+@click.argument("modes", nargs=-1, type=click.Choice(["cpu", "packed", "int8", "int4"]))
+def granite(modes: tuple[str, ...]) -> None:
+    """The KL divergence of Granite 1B-A400M on the emulator, and of ggml's CPU."""
+    measure.isolated({}, mixture.reference)
+    for mode in modes:
+        _show(measure.isolated(mixture.settings_for(mode), mixture.divergence, mode))
 
 
 if __name__ == "__main__":
