@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import pty
@@ -12,6 +13,17 @@ from support.places import COMMAND, environment, llama_cpp, qnn_folder
 import ggml_npu
 
 NOTHING_OFFLOADED = "nothing was offloaded"
+
+
+@pytest.fixture(scope="module")
+def shared_cache(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture
+def warm(cli, shared_cache):
+    """As `cli`, for the tests that need no empty cache."""
+    return functools.partial(cli, cache=shared_cache)
 
 
 def test_plugin_path(cli):
@@ -29,8 +41,8 @@ def test_devices(cli):
     )
 
 
-def test_auto_falls_to_the_simulator_and_says_why(cli, tiny):
-    result = cli("run", tiny()[0], "-p", "a", "-n", 1, qnn_dir=qnn_folder("htp-newest"))
+def test_auto_falls_to_the_simulator_and_says_why(warm, tiny):
+    result = warm("run", tiny()[0], "-p", "a", "-n", 1, qnn_dir=qnn_folder("htp-newest"))
     assert result.returncode == 0
     assert "using QNN-HTP" in result.stderr
     assert '"cpu" extra' in result.stderr
@@ -68,10 +80,10 @@ def test_run_draws_progress_on_a_terminal(tiny, tmp_path):
     assert "━" in screen
 
 
-def test_run_stops_when_the_context_is_full(cli, tiny):
-    result = cli("run", tiny()[0], "-p", "a " * 250, "-n", 100, "-c", 256, "--json")
+def test_run_stops_when_the_context_is_full(warm, tiny):
+    result = warm("run", tiny()[0], "-p", "a " * 250, "-n", 100, "-c", 256, "--json")
     assert 0 < json.loads(result.stdout)["tokens"] < 10
-    too_long = cli("run", tiny()[0], "-p", "a " * 300, "-c", 256, device="cpu")
+    too_long = warm("run", tiny()[0], "-p", "a " * 300, "-c", 256, device="cpu")
     assert_one_message(too_long, 1, "--context")
 
 
@@ -83,6 +95,7 @@ def test_stats_file(cli, tiny, tmp_path):
     assert min(stats[key] for key in ("compiles", "bytes_copied", "host_us", "execute_us")) > 0
 
 
+@pytest.mark.quick
 def test_cache_list_and_clear(cli, tiny, tmp_path):
     assert json.loads(cli("cache", "list", "--json").stdout)["graphs"] == []
     cli("run", tiny()[0], "-p", "a", "-n", 2)
@@ -116,16 +129,16 @@ def exec_llama(cli, tmp_path, program, *arguments, **settings):
         ("llama-simple", ["-n", 3, "a"]),
     ],
 )
-def test_exec_offloads(cli, tiny, tmp_path, program, arguments):
-    result, stats = exec_llama(cli, tmp_path, program, "-m", tiny()[0], *arguments)
+def test_exec_offloads(warm, tiny, tmp_path, program, arguments):
+    result, stats = exec_llama(warm, tmp_path, program, "-m", tiny()[0], *arguments)
     assert result.returncode == 0
     assert stats["dispatches"] == stats["splits"] >= 3
     assert NOTHING_OFFLOADED not in result.stderr
 
 
-def test_exec_says_when_nothing_was_offloaded(cli, tiny, tmp_path):
+def test_exec_says_when_nothing_was_offloaded(warm, tiny, tmp_path):
     arguments = ["-m", tiny()[0], "-p", "a", "-n", 2, "-c", 256, "-dev", "none"]
-    result, stats = exec_llama(cli, tmp_path, "llama-completion", *arguments)
+    result, stats = exec_llama(warm, tmp_path, "llama-completion", *arguments)
     assert (result.returncode, stats["dispatches"]) == (0, 0)
     assert NOTHING_OFFLOADED in result.stderr
 
@@ -148,11 +161,11 @@ def test_exec_lists_the_device_once(cli, tmp_path):
 
 
 @pytest.mark.parametrize("layers", [-1, 0])
-def test_exec_reaches_a_ggml_that_is_opened_later(cli, tiny, tmp_path, layers):
+def test_exec_reaches_a_ggml_that_is_opened_later(warm, tiny, tmp_path, layers):
     """llama-cpp-python opens ggml with dlopen, and only calls llama_backend_init."""
     model = f"llama_cpp.Llama({str(tiny()[0])!r}, n_gpu_layers={layers}, verbose=False)"
     script = f"import llama_cpp; {model}.eval([1])"
-    result = cli("exec", "--stats", tmp_path / "stats", "--", sys.executable, "-c", script)
+    result = warm("exec", "--stats", tmp_path / "stats", "--", sys.executable, "-c", script)
     assert result.returncode == 0
     assert json.loads((tmp_path / "stats").read_text())["dispatches"] == (1 if layers else 0)
     assert (NOTHING_OFFLOADED in result.stderr) == (not layers)
@@ -163,7 +176,7 @@ def test_exec_passes_arguments_and_status_through(cli):
     assert (result.returncode, result.stdout, result.stderr) == (7, "--device\n", "")
 
 
-def test_the_variable_alone_works_with_a_named_device(tiny, tmp_path):
+def test_the_variable_alone_works_with_a_named_device(tiny, tmp_path, shared_cache):
     command = [
         llama_cpp("bin/llama-completion"),
         "-m",
@@ -176,7 +189,7 @@ def test_the_variable_alone_works_with_a_named_device(tiny, tmp_path):
         "256",
     ]
     env = environment(
-        GGML_BACKEND_PATH=ggml_npu.plugin_path(), cache=tmp_path, stats=tmp_path / "stats"
+        GGML_BACKEND_PATH=ggml_npu.plugin_path(), cache=shared_cache, stats=tmp_path / "stats"
     )
     subprocess.run([*command, "-dev", "QNN-CPU"], env=env, check=True, capture_output=True)
     assert json.loads((tmp_path / "stats").read_text())["dispatches"] >= 2
@@ -217,7 +230,7 @@ def test_a_program_that_is_not_there(cli):
     assert_one_message(cli("exec", "no-such-program"), 1, "no-such-program", "PATH")
 
 
-def test_a_file_that_is_no_model(cli, tiny, tmp_path):
+def test_a_file_that_is_no_model(warm, tiny, tmp_path):
     whole = tiny()[0].read_bytes()
     for name, content in {
         "text": b"hello",
@@ -227,9 +240,9 @@ def test_a_file_that_is_no_model(cli, tiny, tmp_path):
     }.items():
         (tmp_path / name).write_bytes(content)
         words = "cannot load" if content.startswith(b"GGUF") else "not a GGUF file"
-        assert_one_message(cli("run", tmp_path / name, "-p", "a", device="cpu"), 1, name, words)
-    assert_one_message(cli("run", tmp_path / "absent", "-p", "a"), 1, "No such file")
-    assert_one_message(cli("run", tmp_path, "-p", "a"), 1, "Is a directory")
+        assert_one_message(warm("run", tmp_path / name, "-p", "a", device="cpu"), 1, name, words)
+    assert_one_message(warm("run", tmp_path / "absent", "-p", "a"), 1, "No such file")
+    assert_one_message(warm("run", tmp_path, "-p", "a"), 1, "Is a directory")
 
 
 @pytest.mark.parametrize(
@@ -268,8 +281,8 @@ def test_an_unwritable_cache_costs_one_warning(cli, tiny, tmp_path):
 
 
 @pytest.mark.parametrize("release", ["htp", "htp-newest"])
-def test_qnn_prints_nothing_on_stdout(cli, tiny, release):
-    result = cli(
+def test_qnn_prints_nothing_on_stdout(warm, tiny, release):
+    result = warm(
         "run", tiny()[0], "-p", "a", "-n", 2, "--json", device="htp", qnn_dir=qnn_folder(release)
     )
     assert json.loads(result.stdout)["device"] == "QNN-HTP"

@@ -37,7 +37,9 @@ def drafting(prompts, drafts):
     return script
 
 
-@pytest.mark.parametrize("write", [hybrids.write_qwen35, hybrids.write_nemotron_h])
+@pytest.mark.parametrize(
+    "write", [pytest.param(hybrids.write_qwen35, marks=pytest.mark.quick), hybrids.write_nemotron_h]
+)
 def test_a_recurrent_model_that_drafts(start, tmp_path, write):
     paths, host = [write(tmp_path / "model.gguf")] * 2, start()
     first = host(llama.compare_script, paths, drafting([9], [(3, 1)]), n_rs_seq=3, n_ctx=256)

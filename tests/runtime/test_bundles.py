@@ -80,6 +80,7 @@ def test_a_bundle_of_an_earlier_build_still_runs(cli, start, tmp_path):
     assert_one_message(added, 1, "compiled by ggml-npu 0.1.0", "empty folder")
 
 
+@pytest.mark.quick
 def test_a_bundle_of_format_3_still_runs(start, tmp_path):
     """Made from the model in the other sample, with `--device cpu -c 256 -o bundle`."""
     for format in (2, 3):
@@ -90,6 +91,7 @@ def test_a_bundle_of_format_3_still_runs(start, tmp_path):
     assert (result.error <= TOLERANCE["cpu"], result.counts["dispatches"]) == (True, 4)
 
 
+@pytest.mark.quick
 def test_a_bundle_of_format_4_still_runs(start, tmp_path):
     """Made with `--simulator -c 256`. Its model needs scales, so it has those, and the watch."""
     shutil.unpack_archive(ROOT / "tests" / "samples" / "bundle-format-4.tar.xz", tmp_path)

@@ -50,6 +50,7 @@ def test_an_entry_for_another_soc_is_rebuilt(start, tmp_path):
     assert "another graph or device (Qualcomm's NPU simulator for SM8650" in hosts["SM8750"].stderr
 
 
+@pytest.mark.quick
 def test_damaged_answers_are_asked_again(start, tmp_path):
     compiles(start())
     (answers,) = (tmp_path / "cache").glob("*.ops")

@@ -50,7 +50,6 @@ def test_a_compiler_killed_in_the_middle_is_replaced(start, shared_memory, tmp_p
     assert compiles(host, target="htp") == 1
 
 
-@pytest.mark.quick
 @pytest.mark.parametrize("can_start", [True, False], ids=["started again", "gone for good"])
 def test_a_compiler_that_dies_while_idle_changes_no_claim(start, tmp_path, can_start):
     def refused(rows):
