@@ -3,6 +3,7 @@
 import re
 import subprocess
 import threading
+import time
 
 import pytest
 from support import llama
@@ -52,6 +53,7 @@ def test_the_cpu_answers_until_the_graphs_are_ready(start, tiny, tmp_path, share
         held = ggml_npu.stats()
         watched.release()
         while not ggml_npu.stats()["dispatches"]:
+            time.sleep(0.2)  # the compiler yields to a busy host
             sequences.api.llama_memory_seq_rm(sequences.memory, 0, 9, -1)
             last = sequences.decode([1])
         return [*logits, last], held, ggml_npu.stats()
@@ -71,6 +73,7 @@ def test_a_failure_in_the_background_leaves_the_work_on_the_cpu(start, tiny, tmp
     def chat(path, log):
         with llama.load(path) as model:
             while "stands in" not in log():
+                time.sleep(0.2)
                 model.n_tokens = 0
                 llama.step(model, [1])
             return counted(lambda: llama.step(model, [2]))[1]
