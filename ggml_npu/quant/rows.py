@@ -12,6 +12,7 @@ import numpy as np
 
 from ggml_npu.ir.graph import Op, Value
 from ggml_npu.ir.quantization import Quantization
+from ggml_npu.qnn.ops import above
 from ggml_npu.quant.bounds import reach_of
 from ggml_npu.quant.calibration import COARSE, codes_for
 from ggml_npu.quant.converter import U16, Converter, Scaled, convolve, number
@@ -23,6 +24,7 @@ _DIVISORS, _RATIOS = Quantization(2.0**-7, 0), Quantization(2.0**-15, 0)
 _LONGEST = 0.4  # of a divided row, as a share of its range. Later terms need the rest.
 _ROOM = 512  # times a typical value
 _COLUMNS = 32  # HTP's matmuls are quick only for multiples of this
+_TILE = 8
 
 
 def of_product(within: Range, width: int) -> Range:
@@ -46,6 +48,17 @@ def product(g: Converter, op: Op, coarse: Value) -> Scaled:
     divisor = _divisor(g, coarse, fine)
     smaller = _times(g, b, _ratio(g, None, divisor), b.quantization)
     return Scaled(_times(g, a, smaller, codes_for(fine)), divisor, within.peak / fine.peak)
+
+
+def arriving(g: Converter, x: Value, fine: Range) -> Scaled:
+    """An input is quantised twice: in coarse steps for its loud rows, and in fine for the rest."""
+    coarse, codes = g.codes(x), codes_for(fine)
+    divisor = _divisor(g, coarse, fine)
+    loud = _in_tiles(g, _times(g, coarse, _ratio(g, None, divisor), codes))
+    usual = _in_tiles(g, g.op("Quantize", [x], None, U16, codes))
+    is_loud = above(g, _in_tiles(g, divisor), number(g.common, 2**7, _DIVISORS))
+    rows = g.op("ElementWiseSelect", [is_loud, loud, usual], loud.shape, U16, codes)
+    return Scaled(g.reshape(rows, x.shape), divisor, MOST_DIVISOR)
 
 
 def total(g: Converter, terms: Sequence[Value], fine: Range) -> Scaled | None:
@@ -103,16 +116,28 @@ def _divisor(g: Converter, x: Value, fine: Range) -> Value:
     squares = _times(g, x, x, Quantization(most * unit / (2**16 - 1), 0))
     ones = np.full((1, 1, x.shape[-1], _COLUMNS), 127)
     weights = number(g.common, ones, Quantization(1 / 127 / unit), np.int8)
-    sums = convolve(g, g.reshape(squares, (1, 1, -1, x.shape[-1])), weights, _DIVISORS)
+    rows = _in_tiles(g, g.reshape(squares, (1, 1, -1, x.shape[-1])))
+    sums = convolve(g, rows, weights, _DIVISORS)
     least, largest = (number(g.common, round(each * 2**7), _DIVISORS) for each in (1, most))
     column = g.slice(g.minimum(g.maximum(sums, least), largest), 3, 0, 1)
     return g.reshape(column, (*x.shape[:-1], 1))
 
 
 def _ratio(g: Converter, own: Value | None, divisor: Value) -> Value:
-    operands = [own or number(g.common, 2**7, _DIVISORS), divisor]
-    return g.op("ElementWiseDivide", operands, divisor.shape, U16, _RATIOS)
+    operands = [_in_tiles(g, x) for x in (own or number(g.common, 2**7, _DIVISORS), divisor)]
+    ratio = g.op("ElementWiseDivide", operands, operands[1].shape, U16, _RATIOS)
+    return g.reshape(ratio, divisor.shape)
 
 
 def _times(g: Converter, a: Value, b: Value, codes: Quantization | None) -> Value:
-    return g.op("ElementWiseMultiply", [a, b], np.broadcast_shapes(a.shape, b.shape), U16, codes)
+    shape = np.broadcast_shapes(a.shape, b.shape)
+    if a.shape[:-1] == b.shape[:-1]:
+        a, b = _in_tiles(g, a), _in_tiles(g, b)
+    result = g.op("ElementWiseMultiply", [a, b], np.broadcast_shapes(a.shape, b.shape), U16, codes)
+    return g.reshape(result, shape)
+
+
+def _in_tiles(g: Converter, x: Value) -> Value:
+    """Many rows as HTP lays them out. In any other shape it takes long to stretch a column."""
+    rows = x.size // x.shape[-1]
+    return x if rows % _TILE**2 else g.reshape(x, (1, _TILE, rows // _TILE, x.shape[-1]))

@@ -47,8 +47,20 @@ def cast(g: Converter, op: Op) -> Value | None:
     (x,), (result,) = op.inputs, op.outputs
     if result.dtype.kind != "f" or (x in g.scaled and g.target.has_fp16):
         return None
-    is_arriving = x not in g.sources and g.knows(x) and not g.keeps_wide(x, beyond=COARSE)
-    return g.codes(x) if is_arriving else g.forms.get(x)
+    if x in g.sources or not g.knows(x):
+        return g.forms.get(x)
+    if not g.keeps_wide(x, beyond=COARSE):
+        return g.codes(x)
+    if not (fine := _fine_range_of_sum(g, result)):
+        return g.forms.get(x)
+    g.scaled[result] = rows.arriving(g, x, fine)
+    return g.codes(x)
+
+
+def _fine_range_of_sum(g: Converter, term: Value) -> Range | None:
+    """If it is added to a stream whose rows are divided."""
+    sums = (each for each in g.streams.fine if term in g.sources[each].inputs)
+    return next(map(g.streams.fine.get, sums), None)
 
 
 # Movement

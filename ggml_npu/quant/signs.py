@@ -30,8 +30,7 @@ _TOLERANCE = 0.1  # rounding moves a result by 0.02, and the next multiple by 0.
 
 # For a PEAKS port of any of the trial's outputs.
 LIMITS = b"".join(
-    schema.LIMIT.pack(**Limit(each - _TOLERANCE, each + _TOLERANCE)._asdict())
-    for each in _EXPECTED
+    schema.LIMIT.pack(**Limit(each - _TOLERANCE, each + _TOLERANCE)._asdict()) for each in _EXPECTED
 )
 
 

@@ -38,7 +38,10 @@ def log_softmax(logits):
     return logits - np.logaddexp.reduce(logits, 1, keepdims=True)
 
 
-@pytest.mark.parametrize(("device", "tokens"), [("htp-newest", 3), ("emulator", 140)])
+@pytest.mark.parametrize(
+    ("device", "tokens"),
+    [("htp-newest", 3), pytest.param("emulator", 140, marks=pytest.mark.quick)],
+)
 def test_the_best_logits_are_exact_and_the_rest_close(start, model, tmp_path, device, tokens):
     path, ranges, matrix = model
     settings = {"weights": "int4", "ranges": ranges, "dump": tmp_path / "dump", "context_mb": 1}

@@ -56,6 +56,7 @@ def normed(g, x):
     return g.op("RmsNorm", [x, *plain], epsilon=1e-5, axes=[1])
 
 
+@pytest.mark.quick
 def test_a_norm_takes_its_weight_unless_its_own_result_is_needed():
     def weighted(g, x):
         return [g.mul(normed(g, x), g.constant(np.arange(64)))]
@@ -110,6 +111,7 @@ def test_each_unused_option_reaches_the_compiler():
     assert token_hmx < token
 
 
+@pytest.mark.quick
 def test_the_page_has_each_table_and_keeps_its_other_text(tmp_path, monkeypatch):
     text = page.PAGE.read_text()
     assert all(f"{page.mark(name)}\n\n| " in text for name in sections.SECTIONS)
@@ -128,6 +130,7 @@ def calibrated(tiny):
         return paths, host(integers.calibrate, paths[0])
 
 
+@pytest.mark.quick
 def test_any_draft_takes_one_graph_and_the_dispatches_of_a_token(start, calibrated):
     """At a KV bucket where a prompt's attention stands apart."""
 
@@ -202,3 +205,14 @@ def test_estimate_gives_both_ceilings_and_names_what_it_leaves_out(cli, tiny):
     assert (
         f"with {found['cpu_share']:.0%} of the weights" in text and 0.1 < found["cpu_share"] < 0.2
     )
+
+
+def test_loud_tokens_enter_a_large_chunk_with_no_fp16(start, tmp_path):
+    """Only there do the rows lie in tiles."""
+    paths = integers.with_huge_first_token(tmp_path, 2048)
+    ranges = start()(integers.calibrate, paths[0])
+    host = start("htp-newest", weights="int8", ranges=ranges, dump=tmp_path / "dump")
+    prompt = [[1, *range(70, 80), 1, *range(80, 90)]]
+    result = host(llama.compare_script, paths, lambda s: [s.feed(prompt, slice(None))], n_ctx=256)
+    assert (result.counts["dispatches"], result.error <= 1e-3) == (1, True), result.error
+    assert not integers.ops_in_fp16(tmp_path / "dump")
