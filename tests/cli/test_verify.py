@@ -6,7 +6,7 @@ import shlex
 
 import numpy as np
 import pytest
-from support import llama
+from support import integers, llama
 from support.commands import SHORT
 from support.extensions import WRONG, install
 from support.faults import LATE, UNCOMPILABLE, WRONG_ROWS
@@ -238,3 +238,24 @@ def test_the_measures():
     rows, error = np.tile(np.float32([[3e4], [1], [1], [1]]), 64), Measure(False).error
     assert error(rows * np.float32([[1], [2], [1], [1]]), rows) == pytest.approx(1 / 4, rel=0.2)
     assert error(rows + np.inf, rows) == np.inf and error(rows - np.inf, rows - np.inf) == 0
+
+
+def test_calibrating_is_a_cure_only_if_verify_then_passes(start, tiny, tmp_path):
+    def tried(path, text, device):
+        from pathlib import Path
+
+        from ggml_npu.host.llama import Offload
+        from ggml_npu.tools.verify import cure
+
+        given = [str(path), "--text", str(text)]
+        again = ["ggml-npu", "verify", *given, *map(str, SHORT), "--weights", "int8", *device]
+        return cure.calibrate(
+            ["ggml-npu", "calibrate", *given], Path("my ranges"), again, Offload()
+        )
+
+    (text := tmp_path / "text").write_text(integers.TEXT)
+    host, path = start("emulator"), tiny(**integers.SMALL, layers=1)[0]
+    found = host(tried, path, text, [])
+    assert found.first[-2:] == ["-o", "my ranges"]
+    assert found.command(["llama-cli"]) == "GGML_NPU_RANGES='my ranges' llama-cli"
+    assert host(tried, path, text, ["--device", "cpu"]) is None  # which has no integer mode

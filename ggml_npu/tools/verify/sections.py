@@ -238,10 +238,8 @@ def _graphs(graphs: Sequence[Graph]) -> Section:
 
     rows = [(_graph_name(graph), finding(graph)) for graph in graphs]
     rows.append(("Limits", f"KLD {graphs[0].kld_limit:g}, error {graphs[0].error_limit:g}"))
-    if not any(graph.windows for graph in graphs):
-        rows.append(
-            ("Note", "This model's graphs do not depend on a KV cache's size. These are samples.")
-        )
+    if all(not graph.windows and graph.tokens == graph.step_tokens for graph in graphs):
+        rows.append(("Note", "This model has a graph for each length. These are samples."))
     return Section("One step on each graph", rows)
 
 
