@@ -43,6 +43,7 @@ def test_a_text_gives_what_the_samples_of_each_version_hold(cli, model, tmp_path
             assert np.allclose(getattr(ours, part)[key], numbers, rtol=0.02)
 
 
+@pytest.mark.quick
 def test_version_1_still_runs(start, model):
     host = start("emulator", weights="int8", ranges=SAMPLE)
     divergence, counts = host(integers.divergence, model, [[1, 70, 71, 72], [80]])
@@ -95,6 +96,7 @@ def test_a_model_with_no_tokenizer_gets_random_tokens_and_needs_no_qnn(cli, tmp_
     assert (ranges.tokens, len(ranges.matrices), len(ranges.energies)) == (20, 8, 8)
 
 
+@pytest.mark.quick
 def test_exec_calibrates_each_model_once_and_each_finds_its_own(cli, start, tiny, tmp_path):
     paths = [tiny(**SMALL, layers=1, seed=seed)[0] for seed in (0, 1)]
     command = "exec", "--weights", "int4", "--", "true", "-m", paths[0], "--model-draft", paths[1]

@@ -83,6 +83,7 @@ def test_a_rare_token_is_right_at_once_and_then_on_the_npu(
     assert (error < 0.02, counts["cpu_splits"], counts["dispatches"]) == (True, 0, 3), error
 
 
+@pytest.mark.quick
 def test_with_no_watch_it_is_wrong(in_int8, calibrate, tmp_path):
     path = with_rare_token(tmp_path, ["ffn_gate", "ffn_up"], 3)
     assert in_int8(calibrate(path), without="watch")(divergence, path, RARE)[0] > 0.1
@@ -135,9 +136,14 @@ def test_a_loud_first_token_costs_the_others_nothing(in_int8, calibrate, tmp_pat
     error, counts = host(divergence, path, [USUAL[:12], [50]])
     assert (error < limit, counts["cpu_splits"], counts["dispatches"]) == (True, 0, 2), error
     assert not integers.ops_in_fp16(dump)
-    if soc == "QCS6490":  # where nothing can stay in fp16
-        host = in_int8(ranges, without="scaled rows", soc=soc)
-        assert host(divergence, path, [USUAL[:12]])[0] > limit
+
+
+def test_with_one_scale_for_all_tokens_it_costs_much(in_int8, calibrate, tmp_path):
+    """On a chip where nothing can stay in fp16."""
+    ranges = calibrate(path := with_massive_neuron(tmp_path))
+    hosts = (in_int8(ranges, without=each, soc="QCS6490") for each in (None, "scaled rows"))
+    scaled, plain = (host(divergence, path, [USUAL])[0] for host in hosts)
+    assert plain > 0.02 > 10 * scaled
 
 
 @pytest.mark.parametrize("peak", [500, 8000, 30000])

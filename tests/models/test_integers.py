@@ -90,7 +90,7 @@ def test_explain_says_what_stays_wider(cli, in_integers, tmp_path):
     wider = json.loads(cli("explain", path, *flags, "--json").stdout)["wider"]
     names = {(each["kind"], each["width"]): each["names"] for each in wider}
     assert "l_out-0" in names["ADD", "16 bits, scaled by token"]
-    assert "norm-0" in names["RMS_NORM", "fp16"]
+    assert "attn_norm-0" in names["MUL", "fp16"]
     assert "blk.0.attn_q.weight" in names["Q8_0", "int8"]
     assert "blk.0.attn_k.weight" not in str(wider)
 
