@@ -22,6 +22,7 @@ from ggml_npu.wire.ranges import Range
 # In both of these 1 is exact, so a usual row gets no further rounding.
 _DIVISORS, _RATIOS = Quantization(2.0**-7, 0), Quantization(2.0**-15, 0)
 _LONGEST = 0.4  # of a divided row, as a share of its range. Later terms need the rest.
+_LEAST_SHARE = 0.51  # so that the ratio of two divisors stays below 2
 _ROOM = 512  # times a typical value
 _COLUMNS = 32  # HTP's matmuls are quick only for multiples of this
 _TILE = 8
@@ -56,7 +57,7 @@ def arriving(g: Converter, x: Value, fine: Range) -> Scaled:
     divisor = _divisor(g, coarse, fine)
     loud = _in_tiles(g, _times(g, coarse, _ratio(g, None, divisor), codes))
     usual = _in_tiles(g, g.op("Quantize", [x], None, U16, codes))
-    is_loud = above(g, _in_tiles(g, divisor), number(g.common, 2**7, _DIVISORS))
+    is_loud = above(g, _in_tiles(g, divisor), _one(g))
     rows = g.op("ElementWiseSelect", [is_loud, loud, usual], loud.shape, U16, codes)
     return Scaled(g.reshape(rows, x.shape), divisor, MOST_DIVISOR)
 
@@ -100,31 +101,38 @@ def moved(g: Converter, op: Op, x: Scaled) -> Scaled | None:
 
 
 def _needed(g: Converter, rows: Value, own: Value | None, fine: Range) -> Value | None:
-    if reach_of(rows).peak <= 1.001 * fine.peak:
+    """The divisor with which they fit. As a stream's range grows, its loud rows need less."""
+    share = reach_of(rows).peak / fine.peak
+    if share > 1.001:
+        more = _divisor(g, rows, fine)
+        return g.mul(own, more) if own else more
+    if not own or share > 0.999:
         return own
-    more = _divisor(g, rows, fine)
-    return g.mul(own, more) if own else more
+    less = number(g.common, round(max(share, _LEAST_SHARE) * 2**15), _RATIOS)
+    return g.maximum(_times(g, own, less, _DIVISORS), _one(g))
 
 
 def _divisor(g: Converter, x: Value, fine: Range) -> Value:
-    """For each row, its sum of squares over that of the longest row allowed, but at least 1.
+    """For each row, its length over the longest allowed, but at least 1.
 
-    That is more than it needs. But HTP takes fifty times as long to find each row's peak.
+    A row's peak would do, but HTP takes far longer to find that than to sum squares in a matmul.
     """
-    most = min(reach_of(x).peak / fine.peak, MOST_DIVISOR)
-    unit = (_LONGEST * fine.peak) ** 2
-    squares = _times(g, x, x, Quantization(most * unit / (2**16 - 1), 0))
+    most, unit = min(reach_of(x).peak / fine.peak, MOST_DIVISOR), (_LONGEST * fine.peak) ** 2
+    step = most**2 / (2**16 - 1)  # both stop at the most that any row can need
+    squares = g.reshape(_times(g, x, x, Quantization(step * unit, 0)), (1, 1, -1, x.shape[-1]))
     ones = np.full((1, 1, x.shape[-1], _COLUMNS), 127)
     weights = number(g.common, ones, Quantization(1 / 127 / unit), np.int8)
-    rows = _in_tiles(g, g.reshape(squares, (1, 1, -1, x.shape[-1])))
-    sums = convolve(g, rows, weights, _DIVISORS)
-    least, largest = (number(g.common, round(each * 2**7), _DIVISORS) for each in (1, most))
-    column = g.slice(g.minimum(g.maximum(sums, least), largest), 3, 0, 1)
-    return g.reshape(column, (*x.shape[:-1], 1))
+    sums = g.slice(convolve(g, _in_tiles(g, squares), weights, Quantization(step, 0)), 3, 0, 1)
+    lengths = g.op("ElementWiseSquareRoot", [sums], None, U16, _DIVISORS)
+    return g.reshape(g.maximum(lengths, _one(g)), (*x.shape[:-1], 1))
+
+
+def _one(g: Converter) -> Value:
+    return number(g.common, 2**7, _DIVISORS)
 
 
 def _ratio(g: Converter, own: Value | None, divisor: Value) -> Value:
-    operands = [_in_tiles(g, x) for x in (own or number(g.common, 2**7, _DIVISORS), divisor)]
+    operands = [_in_tiles(g, x) for x in (own or _one(g), divisor)]
     ratio = g.op("ElementWiseDivide", operands, operands[1].shape, U16, _RATIOS)
     return g.reshape(ratio, divisor.shape)
 
