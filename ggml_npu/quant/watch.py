@@ -28,7 +28,8 @@ from ggml_npu.wire.ranges import Range
 ALARM = 0.7
 _LARGEST_HALF = 65504
 _FIXED = ("Sigmoid", "Softmax", "Tanh")
-_SHARES = Quantization(2.0**-12, 0)  # of limits
+_MOST_SHOWN = 4  # times a limit
+_SHARES = Quantization(_MOST_SHOWN**2 / 2**16, 0)
 # A row at least this long is first summed in so many parts, which the matrix unit does cheaply.
 _LONG_ROW, _PARTS = 2048, 32
 
@@ -99,7 +100,8 @@ def with_all_peaks(
         return graph, ports
     g = Builder(target)
     shares = [_shares(g, values, [watched[x] for x in values]) for values in groups.values()]
-    output = g.op("Dequantize", [g.concat(shares, 3)], None, np.float32)
+    roots = g.op("ElementWiseSquareRoot", [g.concat(shares, 3)])
+    output = g.op("Dequantize", [roots], None, np.float32)
     limits = b"".join(
         schema.LIMIT.pack(**each._replace(most=1, factor=each.factor * each.most)._asdict())
         for values in groups.values()
@@ -110,18 +112,20 @@ def with_all_peaks(
 
 
 def _shares(g: Builder, values: Sequence[Value], limits: Sequence[Limit]) -> Value:
-    """[1, 1, 1, values]: the peak of each over its limit. HTP is quick only along the rows."""
+    """[1, 1, 1, values]: the square of each one's peak over its limit."""
     width = values[0].shape[-1]
     x = g.concat([g.reshape(each, (1, 1, -1, width)) for each in values], 3)
     if isinstance(limits[0], _OnSums) and x.shape[2] > 1:
         signs = np.random.default_rng(0).choice([-127, 127], (width, 1))
         parts = signs * np.eye(_PARTS, dtype=int)[np.arange(width) * _PARTS // width]
         x = convolve(g, x, number(g, parts[None, None], Quantization(1 / 127), np.int8))
-    x = g.op("ElementWiseAbs", [x])
-    x = g.reduce("ReduceMax", x, 2) if x.shape[2] > 1 else x
+    # Squares, since HTP can take thirty times as long over Abs.
+    most = _MOST_SHOWN * max(1e-6, *(each.most for each in limits))
+    x = g.op("ElementWiseMultiply", [x, x], None, U16, Quantization(most**2 / (2**16 - 1), 0))
+    x = g.reduce("ReduceMax", x, 2) if x.shape[2] > 1 else x  # across rows, which is quick
     x = g.reshape(x, (1, 1, len(values), -1))
     x = g.reshape(g.reduce("ReduceMax", x, 3) if x.shape[3] > 1 else x, (1, 1, 1, -1))
-    factors = 1 / np.array([max(each.most, 1e-6) for each in limits]).reshape(x.shape)
+    factors = 1 / np.array([max(each.most, most / 256) ** 2 for each in limits]).reshape(x.shape)
     codes = Quantization(factors.max() / (2**16 - 1), 0)
     inverses = number(g, codes.quantize(factors, U16), codes)
     return g.op("ElementWiseMultiply", [x, inverses], None, U16, _SHARES)

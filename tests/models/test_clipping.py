@@ -132,7 +132,7 @@ def with_massive_neuron(folder):
 def test_a_loud_first_token_costs_the_others_nothing(in_int8, calibrate, tmp_path, soc, limit):
     """The older chip's matmuls are about ten steps off."""
     path, dump = with_massive_neuron(tmp_path), tmp_path / "dump"
-    host = in_int8(ranges := calibrate(path), "htp-newest", soc=soc, dump=dump)
+    host = in_int8(calibrate(path), "htp-newest", soc=soc, dump=dump)
     error, counts = host(divergence, path, [USUAL[:12], [50]])
     assert (error < limit, counts["cpu_splits"], counts["dispatches"]) == (True, 0, 2), error
     assert not integers.ops_in_fp16(dump)
