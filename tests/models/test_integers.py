@@ -84,13 +84,12 @@ def test_explain_says_what_stays_wider(cli, in_integers, tmp_path):
     assert (result.counts["dispatches"], result.error <= 2 * TOLERANCE["int4"]) == (1, True), (
         result.error
     )
-    assert "ElementWiseAdd" not in ops_in_fp16(tmp_path / "dump")
+    assert not ops_in_fp16(tmp_path / "dump")
 
     flags = "--weights", "int4", "--ranges", path.with_suffix(".ranges"), "-c", CELLS
     wider = json.loads(cli("explain", path, *flags, "--json").stdout)["wider"]
     names = {(each["kind"], each["width"]): each["names"] for each in wider}
     assert "l_out-0" in names["ADD", "16 bits, scaled by token"]
-    assert "attn_norm-0" in names["MUL", "fp16"]
     assert "blk.0.attn_q.weight" in names["Q8_0", "int8"]
     assert "blk.0.attn_k.weight" not in str(wider)
 
