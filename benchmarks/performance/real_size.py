@@ -42,7 +42,7 @@ class Model:
     experts: int = 0  # each of the `hidden` size
     experts_used: int = 0
     is_loud: bool = False  # as in a real model, a few tokens put huge values in the residual stream
-    has_output: bool = False  # a Q6_K output matrix, beside an embedding that is then Q4_0
+    has_output: bool = False  # a Q6_K output matrix. Without one, the embedding serves.
 
     @property
     def weights(self) -> int:
@@ -69,7 +69,6 @@ class Model:
         for name, shape, type in self._tensors():
             data = _random(random, shape, type)
             if self.is_loud and name == "token_embd":
-                assert type == Type.Q4_0
                 scales = data.reshape(self.words, -1, 18).view(np.float16)[..., 0]
                 scales *= 1000
                 scales[: self.words // 8, 0] = 4000
@@ -84,7 +83,7 @@ class Model:
         usual, wide = (Type.Q4_K, Type.Q6_K) if self.mixed else (Type.Q4_0, Type.Q4_0)
         width, eighth = self.width, self.layers // 8
         queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
-        yield "token_embd", (self.words, width), Type.Q4_0 if self.has_output else wide
+        yield "token_embd", (self.words, width), Type.Q4_0 if self.is_loud else wide
         if self.has_output:
             yield "output", (self.words, width), Type.Q6_K
         yield "output_norm", (width,), Type.F32

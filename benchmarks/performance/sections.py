@@ -112,46 +112,56 @@ def _exactly(settings: Mapping[str, object], model: Path, tokens: int, cells: in
 # Whole models
 
 
-def _whole_peer(folder: Path, name: str) -> int:
-    """Its file cannot pass 2 GB. So each further layer costs what the third and fourth add."""
-
-    def microseconds(shape: Model) -> int:
-        model, form = shape.write(folder / "peer.gguf"), peer.Form(is_integer=True)
-        (step,) = isolated({}, peer.estimate, model, NEWEST_QNN, SOC, POINTS[:1], form)
-        return step["estimated_us"]
-
-    whole = as_published(name)
-    two, four = (microseconds(replace(SHAPES[name], layers=n)) for n in (LAYERS, 2 * LAYERS))
-    with_output = microseconds(replace(whole, layers=LAYERS))
+def _from_layers(path: Path, whole: Model, microseconds: Callable[[Path], int]) -> int:
+    """Two layers with the output matrix, and for each further pair what a second pair adds."""
+    small = replace(whole, words=SHAPES[_SMALL].words, has_output=False)
+    shapes = replace(small, layers=LAYERS), replace(small, layers=2 * LAYERS)
+    two, four = (microseconds(shape.write(path)) for shape in shapes)
+    with_output = microseconds(replace(whole, layers=LAYERS).write(path))
     return with_output + (four - two) * (whole.layers - LAYERS) // LAYERS
 
 
-def _whole(folder: Path, name: str, steps: Mapping[str, Point]) -> Table:
+def _whole_peer(folder: Path, name: str) -> int:
+    def microseconds(model: Path) -> int:
+        form = peer.Form(is_integer=True)
+        (step,) = isolated({}, peer.estimate, model, NEWEST_QNN, SOC, POINTS[:1], form)
+        return step["estimated_us"]
+
+    return _from_layers(folder / "peer.gguf", as_published(name), microseconds)
+
+
+def whole_600m(folder: Path) -> Table:
     def row(title: str, step: Step) -> Row:
         speed = round(step["tokens"] * 1e6 / step["estimated_us"])
         return title, _time(step), step["floor_us"], step["dispatches"], speed
 
-    rows = []
-    for type, wanted in ("Q4_0", {"decode": POINTS[0], **steps}), ("Q4_K_M", {"decode": POINTS[0]}):
-        model = as_published(name, type).write(folder / f"{type}.gguf")
+    rows, decode = [], {"decode": POINTS[0]}
+    others = {f"{_DRAFT} tokens with all logits": (_DRAFT, 1024, True), "prefill": (128, 1024)}
+    for type, wanted in ("Q4_0", decode | others), ("Q4_K_M", decode):
+        model = as_published(_SMALL, type).write(folder / f"{type}.gguf")
         found = _ours(settings_for(folder, model), model, list(wanted.values()))
         rows += [row(f"{type}, {title}", step) for title, step in zip(wanted, found, strict=True)]
-        model.unlink()
-    theirs = _whole_peer(folder, name)
+    theirs = _whole_peer(folder, _SMALL)
     return [
-        (name, "µs", "Memory floor, µs", "Dispatches", "Tokens a second, at most"),
+        (_SMALL, "µs", "Memory floor, µs", "Dispatches", "Tokens a second, at most"),
         *rows,
         ("ONNX Runtime, decode", theirs, "", "", round(1e6 / theirs)),
     ]
 
 
-def whole_600m(folder: Path) -> Table:
-    drafted = f"{_DRAFT} tokens with all their logits"
-    return _whole(folder, _SMALL, {drafted: (_DRAFT, 1024, True), "prefill": (128, 1024)})
-
-
 def whole_4b(folder: Path) -> Table:
-    return _whole(folder, _LARGE, {})
+    def microseconds(model: Path) -> int:
+        (step,) = _ours(settings_for(folder, model), model, POINTS[:1])
+        assert not step["uncosted_ops"]
+        return int(step["estimated_us"])
+
+    times = {
+        type: _from_layers(folder / "model.gguf", as_published(_LARGE, type), microseconds)
+        for type in ("Q4_0", "Q4_K_M")
+    }
+    times["ONNX Runtime"] = _whole_peer(folder, _LARGE)
+    rows = [(f"{name}, decode", each, round(1e6 / each)) for name, each in times.items()]
+    return [(_LARGE, "µs", "Tokens a second, at most"), *rows]
 
 
 def host(folder: Path) -> Table:
