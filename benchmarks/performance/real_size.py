@@ -14,10 +14,6 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 from ggml_npu.ir.graph import Array, Blocks, Value
-from ggml_npu.library import native
-from ggml_npu.qnn.backend import Backend
-from ggml_npu.qnn.builder import Builder
-from ggml_npu.qnn.target import Target
 from ggml_npu.wire import schema
 from ggml_npu.wire.records import Bytes, read_sections
 
@@ -200,21 +196,3 @@ def packed(*shape: int) -> Value:
     codes = _RANDOM.integers(-8, 8, shape, np.int8)
     pairs = _RANDOM.random((codes.size // 32, 2), np.float32) * np.array([0.01, 0], np.float32)
     return Value(shape, codes.dtype, lambda: codes, Blocks(4, 32, lambda: pairs))
-
-
-def own_pace(soc: int = 69) -> float:
-    """Processor seconds for a billion weights: Qwen3-4B's feed-forward block alone, as graphs of 1,
-    32 and 128 tokens that share packed 4-bit weights."""
-    target = Target.of("QNN-HTP", soc)
-    backend = Backend(native.qnn_folder() / "libQnnHtp.so", target)
-    width, hidden = QWEN_4B.width, QWEN_4B.hidden
-    gate, up, down = packed(hidden, width), packed(hidden, width), packed(width, hidden)
-    graphs = {}
-    for tokens in (1, 32, 128):
-        g = Builder(target)
-        x = g.input((tokens, width), np.float16)
-        gated = g.mul(g.mul(g.linear(x, gate), g.sigmoid(g.linear(x, gate))), g.linear(x, up))
-        graphs[f"g{tokens}"] = g.finish([g.output(g.linear(gated, down))])
-    start = time.process_time()
-    backend.compile_together(graphs, for_hardware=True)
-    return (time.process_time() - start) * 1e9 / (3 * width * hidden)

@@ -221,19 +221,12 @@ def options(_folder: Path) -> Table:
     return [("Change", "Without, µs", "With, µs"), *rows]
 
 
-def bundle_1b(folder: Path) -> Table:
-    before = isolated({}, real_size.own_pace)
-    it = real_size.bundle(LLAMA_1B, folder, context=4096, jobs=1)
-    own = (before + isolated({}, real_size.own_pace)) / 2 * it["weights"] / 1e9
+def compiling(folder: Path) -> Table:
+    layers = replace(LLAMA_1B, layers=LAYERS, words=SHAPES[_SMALL].words)
+    it = real_size.bundle(layers, folder, context=1024, jobs=1)
     return [
-        ("Shape", "Llama-3.2-1B"),
-        ("Memory, GB", it["memory"] / 1e9),
-        ("Processor time, minutes", it["processor_seconds"] / 60),
-        ("That, over QNN's own pace", it["processor_seconds"] / own),
-        ("Bundle, MB", round(it["bundle"] / 1e6)),
-        ("That, over the GGUF", it["bundle"] / it["gguf"]),
-        ("Shards / graphs", f"{it['shards']} / {it['graphs']}"),
-        ("Dispatches for a token", it["dispatches"]),
+        ("Processor time, s", "Memory, GB", "The bundle, over the GGUF"),
+        (round(it["processor_seconds"]), it["memory"] / 1e9, it["bundle"] / it["gguf"]),
     ]
 
 
@@ -248,6 +241,6 @@ SECTIONS: dict[str, Callable[[Path], Table]] = {
     section.__name__: section
     for section in (
         *(layers_600m, layers_4b, whole_600m, whole_4b, host, drafts, acceptance),
-        *(dispatches, buckets, default_mode, options, bundle_1b, wall_clock),
+        *(dispatches, buckets, default_mode, options, compiling, wall_clock),
     )
 }

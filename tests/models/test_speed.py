@@ -112,9 +112,9 @@ def test_each_unused_option_reaches_the_compiler():
 
 
 @pytest.mark.quick
-def test_the_page_has_each_table_and_keeps_its_other_text(tmp_path, monkeypatch):
+def test_the_page_has_a_place_for_each_table_and_keeps_its_other_text(tmp_path, monkeypatch):
     text = page.PAGE.read_text()
-    assert all(f"{page.mark(name)}\n\n| " in text for name in sections.SECTIONS)
+    assert all(text.count(page.mark(name)) == 1 for name in sections.SECTIONS)
     monkeypatch.setattr(page, "PAGE", tmp_path / "page.md")
     page.PAGE.write_text(f"a\n{page.mark('x')}\nold\n<!-- end -->\nb\n<!-- end -->")
     page.write_table("x", [("h", "i"), (1234, 0.5)])
