@@ -124,8 +124,8 @@ class _Survey:
     def _is_mask(self, x: Value) -> bool:
         if not x.is_static:
             return x in self._masks
-        low, high = intervals.of_constant(x) if not x.is_weight else Interval(0, 0)
-        return (low, high) != Interval() and (low <= MASKED or high > 1e38)
+        bounds = Interval() if x.is_weight else intervals.of_constant(x)
+        return bounds != Interval() and bounds.low <= MASKED
 
     @staticmethod
     def _reals(op: Op) -> list[Value]:

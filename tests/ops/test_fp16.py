@@ -212,9 +212,10 @@ def test_an_input_that_turns_out_to_be_a_large_index_is_watched(start, tmp_path)
 
 
 @pytest.mark.parametrize("target", ["htp"])
-def test_so_is_a_large_angle(ggml_host, target):
-    result = ggml_host(compare, lambda g: g.sin(g.x(64, scale=500)))
-    assert (result.error, result.counts["cpu_splits"]) == (0, 1)
+@pytest.mark.parametrize(("op", "size"), [("sin", 500), ("exp", 7)])
+def test_so_are_a_large_angle_and_a_large_power(ggml_host, target, op, size):
+    for result in ggml_host(twice, lambda g: getattr(g, op)(g.x(64, scale=size))):
+        assert (result.error, result.counts["cpu_splits"]) == (0, 1)
 
 
 # States
