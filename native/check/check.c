@@ -5,7 +5,7 @@
 
 #include "check/difference.h"
 
-// docs/troubleshooting.md has the measurements behind these.
+// docs/accuracy.md says what each is for.
 static const double FP16_LIMIT = 0.002, FP32_LIMIT = 0.0001, COARSE_LIMIT = 0.02, INT8_LIMIT = 0.05, INT4_LIMIT = 0.1;
 
 // A simulator has run plain graphs in the tests, but never with this model's scales.

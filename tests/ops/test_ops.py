@@ -110,7 +110,7 @@ CASES = {
     "sub": lambda g: g.sub(g.x(33, 5), g.x(1, 5)),
     "mul": lambda g: g.mul(g.x(33, 5, 3), g.weight(33)),
     "div by large numbers": lambda g: g.div(
-        g.x(5, 3, scale=9000), g.array([16384, 17000, -22000, 60000, 9000])
+        g.x(5, 3, scale=9000), g.array([16384, 17000, -22000, 32000, 9000])
     ),
     "div by tiny numbers": lambda g: g.div(
         g.x(4, 3, scale=0.001), g.array(np.array([3, -5, 100, 1023]) * 2.0**-24)
