@@ -18,13 +18,13 @@ from ggml_npu.ir.snapshot import Node
 from ggml_npu.lower.attention.masking import MASKED
 from ggml_npu.qnn.ops import above, pad, where
 
-FINE = 256  # fp16's step is 1/8 below this
+FINE = 128  # fp16's step is 1/16 below this
 UNCLAMPED = 4096  # within what any chip bounds scores to
 _LARGEST_SHIFT = 15
 
 
 def needs_centring(g: Dataflow, softmax: Node) -> bool:
-    return g.target.compute_type == np.float16 and softmax.seen.inner > FINE / 2
+    return g.target.compute_type == np.float16 and softmax.seen.inner > 0.75 * FINE
 
 
 @dataclass(frozen=True)
