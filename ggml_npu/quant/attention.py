@@ -35,7 +35,7 @@ class Coding:
             return None
         product = attention.inner[0] if attention.inner else attention.result
         scores = calibration.scores(product)
-        heads = calibration.heads(product, attention.scale)
+        heads = calibration.heads(product, attention.scale, attention.masks[0].shape[3])
         is_plain = all(cache.view.type in (Type.F16, Type.F32) for cache in attention.caches)
         if not (scores and heads and is_plain):
             return None

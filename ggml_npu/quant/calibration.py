@@ -22,7 +22,7 @@ _BEYOND_BOUND = 1.1  # rounded weights may exceed what exact ones cannot
 COARSE, TOO_COARSE_FOR_SUMS, TOO_COARSE = 1 / 32, 1 / 8, 1
 _MOST_WIDENING = 4  # of an 8-bit cache, which then has 6 bits for usual values
 _MOST_BLUR = 0.3  # the error that rounding its keys may give a score
-_MOST_ERROR = 0.1  # that rounding its weights may give a matmul, as a share of a typical result
+_MOST_ERROR = 0.1  # that rounded weights may give a matmul or attention, as a share of its result
 _SMALLEST = 1e-12
 SILENCE = 24  # so far below another score, a cell has no weight that 16 bits can show
 _FEWEST_NODES_OF_A_MODEL = 12
@@ -135,8 +135,8 @@ class Calibration:
             peak = product.seen.inner / abs(struct.unpack_from("<f", product.params)[0] or 1)
         return _widened(seen, peak).times(_SCORES_HEADROOM)
 
-    def heads(self, product: Node, scale: float) -> tuple[Heads, Heads] | None:
-        """Of that attention's keys and values, unless 8 bits are too few for them."""
+    def heads(self, product: Node, scale: float, cells: int) -> tuple[Heads, Heads] | None:
+        """Of that attention's keys and values, unless integers are too coarse for it."""
         keys, values = (self._heads.get((product, which)) for which in (0, 1))
         if not (keys and values):
             return None
@@ -145,6 +145,7 @@ class Calibration:
         errors = (each.peak / 127 / 12**0.5 for each in keys.ranges)
         blur = max((abs(scale) * a * b for a, b in zip(lengths, errors, strict=False)), default=0)
         is_coarse = blur > _MOST_BLUR or max(keys.widening, values.widening) > _MOST_WIDENING
+        is_coarse |= self.ranges.losses.get(self._keys.scores[product], 0) * cells > _MOST_ERROR
         return None if is_coarse and self._has_fp16 else (keys, values)
 
     def needs_finer_weights(self, node: Node) -> bool:

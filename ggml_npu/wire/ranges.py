@@ -52,6 +52,8 @@ class Ranges:
     queries: dict[str, list[float]] = field(default_factory=dict)  # their usual length, by KV head
     # For each matrix, the root mean square of its rows' peaks.
     row_peaks: dict[str, float] = field(default_factory=dict)
+    # For each attention, the share of its result that 16-bit weights lose for each cell.
+    losses: dict[str, float] = field(default_factory=dict)
 
     def knows(self, digests: Set[str]) -> bool:
         """Whether the model had all these weights."""

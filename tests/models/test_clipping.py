@@ -11,6 +11,8 @@ from support.integers import divergence, edited
 from support.models import LOUD
 from support.process import Host
 
+from ggml_npu.wire.ranges import Ranges
+
 pytestmark = pytest.mark.xdist_group("integers")
 USUAL = [1, *range(40, 59)]
 RARE = [[*USUAL, 50, LOUD, 51], [LOUD], [52]]
@@ -89,22 +91,40 @@ def test_with_no_watch_it_is_wrong(in_int8, calibrate, tmp_path):
     assert in_int8(calibrate(path), without="watch")(divergence, path, RARE)[0] > 0.1
 
 
-def test_attention_grows_with_the_context(in_int8, calibrate, tmp_path):
-    """The first token draws nearly all attention and has no value. All others share theirs."""
+@pytest.mark.parametrize(("sink", "target"), [(1, "emulator"), (1.5, "htp-newest")])
+def test_attention_grows_with_the_context(in_int8, calibrate, tmp_path, sink, target):
+    """The first token draws nearly all attention and has no value. All others share theirs.
+
+    Beside the stronger sink, each of them weighs less than a step of 16 bits.
+    """
 
     def edit(weights):
         weights["token_embd"][1] = np.eye(1, 64) * 8
         weights["blk.0.attn_norm"][0] = 1
-        weights["blk.0.attn_k"][31::32, 0] = 1
+        weights["blk.0.attn_k"][31::32, 0] = sink
+        weights["blk.0.attn_output"] *= sink**6
         weights["blk.0.attn_v"][:, 0] = -weights["blk.0.attn_v.bias"] / 8
 
     shape = {"offsets": (6, 1e-9), "biases": (("blk.0.attn_v", 4),), "layers": 1}
     path = edited(tmp_path, edit, architecture="llama", loud=("", 0), **shape)
     letters = np.random.default_rng(0).choice(list(b"etaoinshr"), 4000)
     tokens, text = [1, *(letters + 3).tolist()], bytes(letters.tolist()).decode()
-    host = in_int8(calibrate(path, text, 2560), "htp-newest")
+    host = in_int8(calibrate(path, text, 2560), target)
     error, counts = host(divergence, path, [tokens[3990:]], tokens[:3990], n_ctx=4096)
     assert (error < 0.02, counts["cpu_splits"]) == (True, 0), error
+
+
+def test_a_cache_turns_to_fp16_as_the_context_grows(in_int8, calibrate, tmp_path):
+    ranges = calibrate(path := edited(tmp_path, lambda _: None, layers=1))
+    found = Ranges.read(ranges)
+    found.losses.update(dict.fromkeys(found.losses, 0.1 / 700))
+    found.write(ranges)
+    host, turns = in_int8(ranges, dump=tmp_path / "dump"), [USUAL * 10] * 3
+    host(divergence, path, turns[:1], n_ctx=2048)
+    assert not integers.ops_in_fp16(tmp_path / "dump")
+    error, counts = host(divergence, path, turns * 2, n_ctx=2048)
+    assert (error < 0.002, counts["cpu_splits"]) == (True, 0), error
+    assert "Softmax" in integers.ops_in_fp16(tmp_path / "dump")
 
 
 def test_keys_with_large_biases(in_int8, calibrate, tmp_path):

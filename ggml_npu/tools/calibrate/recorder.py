@@ -17,6 +17,7 @@ from ggml_npu.tools.calibrate.limits import find_limits
 from ggml_npu.wire.ranges import Range, Ranges
 
 _BATCH = 256  # bounds the memory of attention's scores and of the logits
+_LAST_TOKENS = 8
 _LARGEST_VECTOR = 1 << 20
 _ADJACENT = 0  # RoPE's mode
 
@@ -37,6 +38,7 @@ class Recorder:
         self._seen: dict[snapshot.Tensor, tuple[Range, Range]] = {}  # and of its blocks' sums
         self._heads: dict[snapshot.Tensor, Floats] = {}  # of the cache that a matmul reads
         self._queries: dict[snapshot.Tensor, Floats] = {}
+        self._losses: dict[snapshot.Tensor, float] = {}
 
     def run(self, session: Session, tokens: Sequence[int]) -> None:
         for _ in self.read(session, tokens):
@@ -60,7 +62,8 @@ class Recorder:
     @contextlib.contextmanager
     def graph(self, tokens: int) -> Iterator[None]:
         """Within this, `visit` gets the nodes of one graph."""
-        self._tensors, self._nodes, self._seen, self._heads, self._queries = {}, {}, {}, {}, {}
+        self._tensors, self._nodes, self._seen = {}, {}, {}
+        self._heads, self._queries, self._losses = {}, {}, {}
         yield
         keys, found = find_keys(list(self._nodes)), self.found
         if not keys.matrices <= set(found.matrices):
@@ -77,6 +80,8 @@ class Recorder:
                 _keep_largest(found.caches, key(name, which), self._heads.get(node))
                 self.names[key(name, which)] = f"{('keys', 'values')[which]} of {self._nodes[node]}"
             _keep_largest(found.queries, name, self._queries.get(products[0]))
+            # The last graph has the longest context, and says most about longer ones.
+            found.losses[name] = _short(self._losses.get(products[1], 0))
         self.found = replace(found, tokens=found.tokens + tokens)
 
     def ranges(self, model: str) -> Ranges:
@@ -151,6 +156,7 @@ class Recorder:
                 self._queries[mirror] = np.sqrt(squares.reshape(cache.shape[1], -1).max(1))
                 self._seen[mirror] = seen, seen
                 return
+            self._losses[mirror] = _loss(self._values(node.sources[1]), cache)
         elif mirror.op == "MUL_MAT" and mirror.src(0).is_quantized and mirror.src(0).root.constant:
             name, shares = digest_of(mirror.src(0)), _shares(self._values(node.sources[1]))
             self.found.energies[name] = np.add(shares, self.found.energies.get(name, [0])).tolist()
@@ -197,6 +203,15 @@ class Recorder:
 def _keep_largest(kept: dict[str, list[float]], name: str, peaks: Floats | None) -> None:
     if peaks is not None:
         kept[name] = np.maximum(peaks, kept.get(name, [0])).tolist()
+
+
+def _loss(weights: Floats, values: Floats) -> float:
+    """HTP rounds a softmax down to 16 bits, so beside a sink each cell can lose all its weight."""
+    last = weights[:, :, -_LAST_TOKENS:]
+    last = last.reshape(*values.shape[:2], -1, last.shape[3])
+    lost, whole = (np.linalg.norm(x @ values.swapaxes(2, 3)) for x in (last % 2.0**-16, last))
+    cells = np.count_nonzero(last.any((0, 1, 2)))
+    return float(lost / whole / cells) if whole else 0
 
 
 def _range_of(values: Floats) -> Range:

@@ -83,7 +83,7 @@ def find_strays(on_cpu: Session, tokens: Sequence[int]) -> list[Stray]:
     pairs = {
         key: list(zip(each[:2], covered(with_headroom(ranges.values[key]))[:2], strict=True))
         for key, each in seen.values.items()
-        if key in ranges.values
+        if key in ranges.values and key not in ranges.bounds
     } | {
         key: list(zip(peaks, (CACHE_HEADROOM * n or 1 for n in ranges.caches[key]), strict=True))
         for key, peaks in seen.caches.items()
