@@ -121,10 +121,10 @@ def _from_layers(path: Path, whole: Model, microseconds: Callable[[Path], int]) 
     return with_output + (four - two) * (whole.layers - LAYERS) // LAYERS
 
 
-def _whole_peer(folder: Path, name: str) -> int:
+def _whole_peer(folder: Path, name: str, point: Point = POINTS[0]) -> int:
     def microseconds(model: Path) -> int:
-        form = peer.Form(is_integer=True)
-        (step,) = isolated({}, peer.estimate, model, NEWEST_QNN, SOC, POINTS[:1], form)
+        form = peer.Form(is_integer=True, by_query_head=point[0] > 1)  # the quicker for layers
+        (step,) = isolated({}, peer.estimate, model, NEWEST_QNN, SOC, (point,), form)
         return step["estimated_us"]
 
     return _from_layers(folder / "peer.gguf", as_published(name), microseconds)
@@ -141,11 +141,12 @@ def whole_600m(folder: Path) -> Table:
         model = as_published(_SMALL, type).write(folder / f"{type}.gguf")
         found = _ours(settings_for(folder, model), model, list(wanted.values()))
         rows += [row(f"{type}, {title}", step) for title, step in zip(wanted, found, strict=True)]
-    theirs = _whole_peer(folder, _SMALL)
+    for title, point in ("decode", POINTS[0]), ("prefill", POINTS[2]):
+        theirs = _whole_peer(folder, _SMALL, point)
+        rows.append((f"ONNX Runtime, {title}", theirs, "", "", round(point[0] * 1e6 / theirs)))
     return [
         (_SMALL, "µs", "Memory floor, µs", "Dispatches", "Tokens a second, at most"),
         *rows,
-        ("ONNX Runtime, decode", theirs, "", "", round(1e6 / theirs)),
     ]
 
 
