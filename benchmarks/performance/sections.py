@@ -14,7 +14,7 @@ from benchmarks.performance import alternatives, measure, peer, real_size, specu
 from benchmarks.performance.measure import Point, isolated
 from benchmarks.performance.page import Row, Table
 from benchmarks.performance.real_size import LLAMA_1B, Model
-from benchmarks.performance.shape import LAYERS, SHAPES, as_published
+from benchmarks.performance.shape import LAYERS, SHAPES, as_published, write_model
 
 SOC = "SA8797"
 POINTS = ((1, 1024), (1, 4096), (128, 1024), (128, 4096))
@@ -81,7 +81,7 @@ def layers_4b(folder: Path) -> Table:
 
 
 def default_mode(folder: Path) -> Table:
-    model = replace(SHAPES[_SMALL], is_loud=False).write(folder / "model.gguf")
+    model = write_model(folder / "model.gguf")
     ours = _ours(settings_for(folder, model, "packed"), model, POINTS)
     theirs = _peer(model, POINTS, peer.Form())
     return [
@@ -135,8 +135,12 @@ def whole_600m(folder: Path) -> Table:
         speed = round(step["tokens"] * 1e6 / step["estimated_us"])
         return title, _time(step), step["floor_us"], step["dispatches"], speed
 
-    rows, decode = [], {"decode": POINTS[0]}
-    others = {f"{_DRAFT} tokens with all logits": (_DRAFT, 1024, True), "prefill": (128, 1024)}
+    rows: list[Row] = []
+    decode: dict[str, Point] = {"decode": POINTS[0]}
+    others: dict[str, Point] = {
+        f"{_DRAFT} tokens with all logits": (_DRAFT, 1024, True),
+        "prefill": (128, 1024),
+    }
     for type, wanted in ("Q4_0", decode | others), ("Q4_K_M", decode):
         model = as_published(_SMALL, type).write(folder / f"{type}.gguf")
         found = _ours(settings_for(folder, model), model, list(wanted.values()))

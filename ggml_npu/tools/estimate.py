@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -81,13 +82,14 @@ def estimate_step(chat: Chat, tokens: int, context: int, all_outputs: bool = Fal
         bandwidth = _bytes_per_us(chat.library)
     if not cost["dispatches"]:
         raise NpuError("nothing of this model is offloaded. Check GGML_NPU_CPU_OPS.")
+    counts: dict[str, Any] = {name: cost[name] for name in ("dispatches", *runtime.estimates())}
     return StepEstimate(
         tokens=tokens,
         context=context,
         host_bytes_copied=cost["bytes_copied"],
         bandwidth_gb_s=round(bandwidth / 1000, 1),
         floor_us=round((cost["weight_bytes"] + cost["kv_bytes"]) / bandwidth),
-        **{name: cost[name] for name in ("dispatches", *runtime.estimates())},
+        **counts,
     )
 
 
