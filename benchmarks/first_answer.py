@@ -38,23 +38,30 @@ def _write_1b(path: Path) -> None:
     plain.unlink()
 
 
-def first_token(model: Path, cache: Path | None) -> float:
-    """Seconds from the server's start to its first token, for a prompt of 16."""
-    start = time.perf_counter()
-    with Process(cache, compiles="auto").server("-m", model, "-c", 4096) as server:
+def first_token(model: Path, cache: Path | None) -> dict[str, float]:
+    """Seconds from the server's start to its first token, for a prompt of 16.
+
+    Processor time also counts the compiler's, and that of ending the server.
+    """
+    process, start = Process(cache, compiles="auto"), time.perf_counter()
+    with process.server("-m", model, "-c", 4096) as server:
         server.post("completion", prompt=list(range(300, 316)), n_predict=1)
-        return time.perf_counter() - start
+        wall = time.perf_counter() - start
+    return {"wall": wall, "processor": process.seconds}
 
 
 def compare_first_tokens() -> None:
     model = smollm2.kept("llama-1b-shape-with-words.gguf", _write_1b)
-    first_token(model, None)  # so that both find the file in memory
+    with model.open("rb") as file:  # so that both find it in memory
+        while file.read(1 << 24):
+            pass
     with tempfile.TemporaryDirectory() as cache:
         alone, cold = first_token(model, None), first_token(model, Path(cache))
-    print(
-        f"First token, 1B shape: {alone:.1f} s with no plugin, and {cold:.1f} s with a cold cache."
-    )
-    print(f"The limit is {1.5 * alone + 5:.1f} s.")
+    for kind in alone:
+        print(
+            f"First token of the 1B shape, in {kind} time: {alone[kind]:.1f} s with no plugin, and "
+            f"{cold[kind]:.1f} s with a cold cache. The limit is {1.5 * alone[kind] + 5:.1f} s."
+        )
 
 
 def _longest_gap(server: Server, prompt: str, tokens: int) -> float:
