@@ -54,7 +54,7 @@ def test_an_entry_for_another_soc_is_rebuilt(start, tmp_path):
 def test_damaged_answers_are_asked_again(start, tmp_path):
     compiles(start())
     (answers,) = (tmp_path / "cache").glob("*.ops")
-    answers.write_bytes(flipped(answers.read_bytes(), 3) + b"torn")
+    answers.write_bytes(bytes(byte ^ 4 for byte in answers.read_bytes()) + b"torn")
     for starts in (1, 0):
         assert compiles(host := start()) == 0
         assert host(runtime.stats)["compiler_starts"] == starts
