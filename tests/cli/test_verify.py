@@ -240,6 +240,14 @@ def test_the_measures():
     assert error(rows + np.inf, rows) == np.inf and error(rows - np.inf, rows - np.inf) == 0
 
 
+def test_each_graph_of_an_integer_mode_is_checked(verify, start, tiny):
+    path = tiny(**integers.SMALL, layers=1)[0]
+    ranges = start()(integers.calibrate, path)
+    report = verify(path, "--weights", "int4", "--ranges", ranges, "-c", 256, "--decode", 0)
+    assert report["passed"] and report["device"] == "NPU-Emulator"
+    assert [graph["tokens"] for graph in report["graphs"]] == [1, 16, 128, 16, 128]
+
+
 def test_calibrating_is_a_cure_only_if_verify_then_passes(start, tiny, tmp_path):
     def tried(path, text, device):
         from pathlib import Path

@@ -16,13 +16,15 @@ from numpy.typing import NDArray
 from ggml_npu import runtime
 from ggml_npu.host.session import Context, Session, State
 from ggml_npu.host.tensors import Floats, Ggml, Tensor, Usage
+from ggml_npu.qnn.target import Numerics
 from ggml_npu.tools.verify import judge
 from ggml_npu.tools.verify.standing_in import Attempts
 
 # Tokens, and whether each is an output. Every chunk but the first is padded, since a full one
-# hides some faults.
+# hides some faults. The small chunk has 32 tokens, but 16 in an integer mode.
 _STEPS = ((1, False), (20, False), (100, False), (20, True), (100, True))
-_STATIC_STEPS = _STEPS[:2]  # each costs a compilation
+_INTEGER_STEPS = ((1, False), (12, False), (100, False), (12, True), (100, True))
+_STATIC_STEPS = 2  # the first so many, since each costs a compilation
 _LONGEST = max(tokens for tokens, _ in _STEPS)
 
 Phase = Callable[[str], AbstractContextManager[None]]
@@ -171,7 +173,8 @@ class _Walk:
         # Half way, the cells that this window adds are partly seen and partly masked.
         state = self._fill(max(start, (start + end - _LONGEST) // 2))
         room = min(end - state.position, context.batch)
-        steps = [(min(n, room), many) for n, many in (_STEPS if bucket else _STATIC_STEPS)]
+        wanted = _INTEGER_STEPS if Numerics.chosen().bits else _STEPS
+        steps = [(min(n, room), many) for n, many in (wanted if bucket else wanted[:_STATIC_STEPS])]
         return [self._check(state, *step) for step in dict.fromkeys(steps)], end
 
     def _check(self, state: State, tokens: int, all_outputs: bool) -> tuple[Graph, Step]:
