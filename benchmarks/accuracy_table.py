@@ -67,7 +67,7 @@ def compare(expected: Logits, actual: Logits) -> NDArray[np.float64]:
 
 def default_ranges(path: Path) -> Path:
     if not kept_path(digests_of(path)).exists():
-        command = [Path(sys.executable).with_name("ggml-npu"), "calibrate", path]
+        command: list[str | Path] = [Path(sys.executable).with_name("ggml-npu"), "calibrate", path]
         subprocess.run(command, stdout=sys.stderr, check=True)
     return kept_path(digests_of(path))
 

@@ -39,7 +39,8 @@ class Coding:
         is_plain = all(cache.view.type in (Type.F16, Type.F32) for cache in attention.caches)
         if not (scores and heads and is_plain):
             return None
-        scores = Range(-scores.peak, scores.peak).times(scale)
+        peak = max(scores.times(scale).peak, 0 if attention.cap else calibration.least_scores)
+        scores = Range(-peak, peak)
         return Coding(heads, scores, calibration.mask, attention.cap)
 
     def cells(self, g: Dataflow, attention: Attention, which: int) -> Cells:

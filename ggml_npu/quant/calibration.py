@@ -16,6 +16,7 @@ from ggml_npu.wire.ranges import Range, Ranges
 HEADROOM, CACHE_HEADROOM = 4, 1.15
 _LEAST_HEADROOM = 2  # for a value whose steps are coarse already
 _SCORES_HEADROOM = 8  # they cannot be watched, and their steps stay far finer than the keys'
+_LEAST_SCORES = 512  # after their scale, for a rare token whose queries are far longer
 _BEYOND_BOUND = 1.1  # rounded weights may exceed what exact ones cannot
 # Steps of 16-bit values, as shares of a typical one. Beyond the first, a row gets a scale of its
 # own if it can. Beyond the next a sum or a matmul stays in fp16, and beyond the last all ops do.
@@ -81,7 +82,8 @@ class Calibration:
         if is_model and not ranges.knows(self._keys.matrices | self._keys.gains):
             raise ranges.misfit()
         known = filter(None, map(self.scores, self._keys.scores))
-        peak = max((each.peak for each in known), default=0)
+        self.least_scores = _LEAST_SCORES if has_fp16 else 0
+        peak = max([self.least_scores, *(each.peak for each in known)])
         # One mask serves every layer. It takes the highest score to below the lowest.
         self.mask = Quantization(2 * (peak + SILENCE) / 65535, -65535)
 

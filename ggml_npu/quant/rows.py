@@ -64,8 +64,8 @@ def arriving(g: Converter, x: Value, fine: Range) -> Scaled:
 
 def total(g: Converter, terms: Sequence[Value], fine: Range) -> Scaled | None:
     """The sum of values of the old graph, over the largest divisor that any of them needs."""
-    parts = [g.scaled[x][:2] if x in g.scaled else (g.codes(x), None) for x in terms]
-    needed = [_needed(g, *part, fine) for part in parts]
+    parts = [_parts(g, x) for x in terms]
+    needed = [_needed(g, rows, own, fine) for rows, own in parts]
     if not any(needed):
         return None
     divisor, codes = reduce(g.maximum, filter(None, needed)), codes_for(fine)
@@ -98,6 +98,10 @@ def moved(g: Converter, op: Op, x: Scaled) -> Scaled | None:
     else:
         return None
     return x._replace(rows=rows, divisor=divisor)
+
+
+def _parts(g: Converter, x: Value) -> tuple[Value, Value | None]:
+    return g.scaled[x][:2] if x in g.scaled else (g.codes(x), None)
 
 
 def _needed(g: Converter, rows: Value, own: Value | None, fine: Range) -> Value | None:

@@ -56,8 +56,8 @@ def find_clipped(g: Converter, marks: Marks, calibration: Calibration) -> dict[V
     watched: dict[Value, Limit] = {}
     for op in g.sources.values():
         x = op.inputs[0]
-        if op.type == "Quantize" and x in g.forms and x in marks.inner:  # one head's new rows
-            watched[g.forms[x]] = marks.inner[x]
+        if op.type == "Quantize" and x in marks.inner:  # one head's new rows
+            watched[g.forms.get(x, x)] = marks.inner[x]
     for x, form in g.forms.items():
         if x in g.sources and x not in g.floats and reach_of(form).peak > _LARGEST_HALF:
             watched[x] = Limit()  # in case it returns to fp16

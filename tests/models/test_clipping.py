@@ -50,6 +50,8 @@ def with_rare_token(folder, matrices, gain, **shape):
     """Only the token LOUD has the first channel, which these matrices amplify."""
 
     def edit(weights):
+        if matrices:  # its embedding is of a usual size
+            weights["token_embd"][LOUD] = np.eye(1, 64) * 3
         for name in matrices:
             column = weights[f"blk.0.{name}"][:, 0]
             column[:] = gain * np.random.default_rng(0).standard_normal(len(column))
@@ -66,7 +68,6 @@ def with_rare_token(folder, matrices, gain, **shape):
         ("htp", ["attn_v"], 2, {}),
         ("emulator", ["attn_v"], 50, {}),
         ("emulator", ["attn_k"], 2, {}),
-        ("emulator", ["attn_q"], 10, {}),
         ("emulator", [], 0, {}),  # in the embedding itself
     ],
 )
@@ -83,6 +84,13 @@ def test_a_rare_token_is_right_at_once_and_then_on_the_npu(
 
     error, counts = in_int8(ranges, target)(divergence, path, RARE)
     assert (error < 0.02, counts["cpu_splits"], counts["dispatches"]) == (True, 0, 3), error
+
+
+def test_scores_have_room_for_a_rare_query(in_int8, calibrate, tmp_path):
+    """They are not watched. Such sharp attention magnifies the rounding of the keys."""
+    path = with_rare_token(tmp_path, ["attn_q"], 2)
+    error, counts = in_int8(calibrate(path), "htp-newest")(divergence, path, RARE)
+    assert (error < 0.02, counts["cpu_splits"]) == (True, 0), error
 
 
 @pytest.mark.quick

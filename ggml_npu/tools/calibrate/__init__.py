@@ -51,7 +51,7 @@ def calibrate(
             parts = passages.of_samples(session, tokens, longest)
         weights, total = digests_of(path), sum(map(len, parts))
         unfinished = _Unfinished(weights, parts) if resumes else None
-        recorder = Recorder(session.ggml, unfinished and unfinished.read())
+        recorder = Recorder(session.ggml, unfinished.read() if unfinished else None)
         before, start = recorder.found.tokens, time.monotonic()
         progress(f"calibrating on {total:,} tokens" + f", from token {before:,} on" * bool(before))
         for _ in _read(recorder, session, parts):
@@ -105,7 +105,7 @@ class _Unfinished:
 
     def read(self) -> Ranges | None:
         with contextlib.suppress(NpuError):
-            return self._path and Ranges.read(self._path)
+            return Ranges.read(self._path) if self._path else None
         return None
 
     def write(self, found: Ranges) -> None:

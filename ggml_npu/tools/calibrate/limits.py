@@ -48,7 +48,9 @@ def find_limits(nodes: Sequence[Node], rows_of: Rows) -> Iterator[tuple[Node, fl
         row_shape = (1, 1, 1, x.shape[3])
         result: _Normed | float = np.inf
         if node.op in ("RMS_NORM", "NORM"):
-            result = _Normed(*np.repeat(np.float32([[1], [0]]), node.shape[3], 1))
+            result = _Normed(
+                np.ones(node.shape[3], np.float32), np.zeros(node.shape[3], np.float32)
+            )
         elif node.op in _COPIES and not weight:
             result = rows or peak
         elif node.op == "ROPE":

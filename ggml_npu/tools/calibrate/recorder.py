@@ -132,7 +132,7 @@ class Recorder:
 
     def _bytes(self, root: Tensor) -> Bytes:
         """The CPU holds it, so it need not be copied."""
-        return np.frombuffer((c.c_char * self._ggml.size(root)).from_address(root.data), np.uint8)
+        return np.asarray((c.c_uint8 * self._ggml.size(root)).from_address(root.data), np.uint8)
 
     def _values(self, tensor: Tensor) -> Floats:
         data = self._bytes(tensor.root)
