@@ -65,7 +65,8 @@ def compare_first_tokens() -> None:
 
 
 def _longest_gap(server: Server, prompt: str, tokens: int) -> float:
-    events = server.stream("completion", prompt=prompt, n_predict=tokens, temperature=0)
+    request = {"prompt": prompt, "n_predict": tokens, "temperature": 0, "ignore_eos": True}
+    events = server.stream("completion", **request)
     times = [time.perf_counter() for _ in events]
     return max(later - earlier for earlier, later in pairwise(times))
 

@@ -130,11 +130,16 @@ static void add_cost(wire_cost *cost, npu_plan *plan) {
     plan->is_costed = true;
 }
 
-static npu_status run_while_compiling(split *it) {
+// Drafts have a plan of their own, and take turns with single tokens while only one of the two is ready.
+static npu_digest kind_of_plan(const npu_snapshot *s, const signature_match *match) {
+    return match->signature ? npu_hash(s->weights_digest, &match->scope.many_outputs, sizeof(uint32_t)) : s->weights_digest;
+}
+
+static npu_status run_while_compiling(split *it, const signature_match *match) {
     npu_runner *runner = it->runner;
     if (!runner->is_on_cpu) {
         npu_note("ggml's CPU computes while the graphs for %s compile in the background.", it->runtime->chosen->name);
-        runner->is_on_cpu = true, runner->awaited = runner->snapshot.weights_digest;
+        runner->is_on_cpu = true, runner->awaited = kind_of_plan(&runner->snapshot, match);
     }
     return stand_in_compute(&it->cpu);
 }
@@ -178,7 +183,7 @@ static npu_status run_next(split *it, size_t *end) {
         it->cpu.signature = lookup.match.signature;
         it->cpu.first = it->done;
         it->cpu.end = *end;
-        if (npu_is(status, NPU_PENDING)) return run_while_compiling(it);
+        if (npu_is(status, NPU_PENDING)) return run_while_compiling(it, &lookup.match);
         if (npu_is(status, NPU_MISSING) && is_experts) return add_and_run_experts(it, *end); // it met no long prompt
         if (npu_is(status, NPU_MISSING)) return bundle_request_report(it->provider, s, &lookup);
         if (status) return run_without_plan(it, status);
@@ -190,7 +195,8 @@ static npu_status run_next(split *it, size_t *end) {
     tell_widths(it->runtime, s, lookup.plan);
     if (it->runtime->mode == NPU_PLAN_ONLY) return add_cost(&it->runtime->cost, lookup.plan), NPU_OK;
     if (it->provider->cache.bundle.role == BUNDLE_WRITING) NPU_TRY(bundle_request_record_form(it->provider, s));
-    if (runner->is_on_cpu && npu_same(runner->awaited, s->weights_digest) && s->weights) {
+    bool is_awaited = npu_same(runner->awaited, s->weights_digest) || npu_same(runner->awaited, kind_of_plan(s, &lookup.match));
+    if (runner->is_on_cpu && is_awaited && s->weights) {
         npu_note("the graphs are ready, and %s takes over.", it->runtime->chosen->name);
         runner->is_on_cpu = false;
     }

@@ -92,14 +92,15 @@ def test_new_kv_buckets_and_drafts_do_not_wait_for_the_compiler(start, tiny, tmp
     def script(s):
         prompt = lengths(20, 1)(s)
         draft = lengths(5, outputs=slice(None))(s)
-        return [*prompt, *draft, *lengths(500, 1)(s), *lengths(3, outputs=slice(None))(s)]
+        return [*prompt, *draft, *lengths(1, 500, 1)(s), *lengths(3, outputs=slice(None))(s)]
 
     paths, watched = tiny(layers=1), Watched(tmp_path)
     start(python=watched.python)(llama.compare_script, paths, lengths(1))
     watched.python.write_text("#!/bin/sh\nexec sleep 600\n")
     host = start(compile="background", python=watched.python, timeout=60)
     result = host(llama.compare_script, paths, script, stands_in=True)
-    assert (result.counts["dispatches"], result.counts["cpu_splits"]) == (2, 4)
+    assert (result.counts["dispatches"], result.counts["cpu_splits"]) == (3, 4)
+    assert (host.stderr.count("in the background"), "takes over" in host.stderr) == (1, False)
     assert result.error <= TOLERANCE["cpu"]
     assert host(ggml_npu.stats)["compile_us"] < 60e6  # any wait would have run out of time
 
