@@ -152,7 +152,7 @@ def run_step(paths, case):
     if results[0].counts["cpu_splits"]:
         if case.is_too_loud:  # it will always be the CPU's, but must not cost the others the NPU
             tokens[case.loud_place] = 3
-        if case.is_too_loud and case.tokens == 1:  # it has met no other token yet
+            # If it was the only output, the last block has met no quiet token yet.
             results.append(llama.compare_script(paths, step, stands_in=True, **case.options))
         results.append(llama.compare_script(paths, step, **case.options))
     return results
