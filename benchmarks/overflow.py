@@ -15,7 +15,7 @@ import numpy as np
 from safetensors.numpy import load_file
 
 from benchmarks import flan_t5, smollm2
-from benchmarks.accuracy import TEXT, log_probabilities
+from benchmarks.accuracy import log_probabilities
 from benchmarks.families.running import Process, llama_cpp
 from benchmarks.performance.measure import isolated
 from ggml_npu import register, runtime
@@ -23,8 +23,10 @@ from ggml_npu.host.llama import Offload
 from ggml_npu.host.session import Encoder, Session
 
 GAIN = 32
+# In their answers, no two best logits are so near that rounding could swap them.
 T5_PROMPTS = [
-    f"summarize: {TEXT[: TEXT.index(' In winter')]}",
+    "summarize: The town council voted on Monday to close the old bridge for repairs. Engineers "
+    "had found cracks in two of its pillars, and buses will use the ferry until June.",
     "translate English to German: The house is small.",
 ]
 
