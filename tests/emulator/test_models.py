@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import re
 import signal
 from pathlib import Path
 
@@ -73,17 +72,22 @@ def test_llama_perplexity_runs_on_it_in_an_integer_mode_with_no_device_named(
     (text := tmp_path / "text").write_text(integers.TEXT)
     program = [llama_cpp("bin/llama-perplexity"), "-f", text, "-c", 64, "-b", 64, "-t", 1]
 
-    def perplexity(*arguments, **settings):
-        result = cli("exec", *arguments, **settings)
+    def log_probabilities(*arguments):
+        """From its file, since llama.cpp's logger can lose its last lines at exit."""
+        result = cli("exec", *arguments, "--save-all-logits", saved := tmp_path / "logits")
         assert result.returncode == 0, result.stderr
-        return float(re.search(r"PPL = ([\d.]+)", result.stdout + result.stderr)[1])
+        cells, words, chunks = map(int, np.fromfile(saved, np.int32, 3, offset=8))
+        row = np.dtype([("scale", "f4"), ("least", "f4"), ("steps", "u2", words + words % 2)])
+        rows = np.fromfile(saved, row, offset=20 + 4 * cells * chunks)
+        assert len(rows) == chunks * (cells // 2 - 1)
+        return rows["steps"][:, :words] * rows["scale"][:, None] + rows["least"][:, None]
 
     mode = "--weights", "int8", "--ranges", calibrated[2], "--stats", tmp_path / "stats"
-    emulated = perplexity(*mode, "--", *program, "-m", calibrated[0])
-    on_cpu = perplexity("--", *program, "-m", calibrated[1], "-dev", "none")
+    emulated = log_probabilities(*mode, "--", *program, "-m", calibrated[0])
+    on_cpu = log_probabilities("--", *program, "-m", calibrated[1], "-dev", "none")
     stats = json.loads((tmp_path / "stats").read_text().splitlines()[-1])
     assert stats["device"] == EMULATOR and stats["dispatches"] >= 3 and not stats["cpu_splits"]
-    assert emulated == pytest.approx(on_cpu, rel=0.03) and emulated != on_cpu
+    assert 1e-5 < kl_divergence(emulated, on_cpu) < 0.01
 
 
 def test_llama_server_runs_on_it(tiny, tmp_path):
