@@ -6,7 +6,6 @@ from ggml_npu import runtime
 from ggml_npu.cli.shared.options import json_flag, print_json, settings
 from ggml_npu.errors import NpuError
 from ggml_npu.qnn import chips
-from ggml_npu.qnn.target import EMULATOR
 
 
 @click.command()
@@ -17,6 +16,8 @@ def devices(as_json: bool) -> None:
 
     A star marks the device that would be used.
     """
+    from ggml_npu.qnn.target import EMULATOR  # slow to import
+
     rows = [_probe(kind, f"QNN-{kind.upper()}") for kind in runtime.DEVICES]
     rows.append(_probe("emulator", EMULATOR))
     failure, selected = None, None

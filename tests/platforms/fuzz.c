@@ -6,7 +6,7 @@
 
 #include "cache/format_2.h"
 // Their readers are private.
-#include "backend/bundle_request.c"
+#include "backend/saved_requests.c"
 #include "batch/signature.c"
 
 static npu_device device = {.name = "fuzz", .build = ""};
@@ -79,14 +79,14 @@ static bool read_as_format_2(npu_bytes bytes) {
 }
 
 static bool read_as_signature(npu_bytes bytes) {
-    npu_signature *signature = read_signature((npu_digest){0}, bytes);
+    npu_signature *signature = read_signature((npu_digest){0}, bytes, false);
     npu_snapshot s = {0};
     signature_match match;
     if (!signature) return false;
     if (signature->wire->tensor_count < 1 << 16 && !NPU_RESERVE(s.records, signature->wire->tensor_count)) {
         s.records.count = signature->wire->tensor_count;
         for (size_t i = 0; i < s.records.count; i++) s.records.items[i] = (wire_tensor){.ne = {1, 1, 1, 1}};
-        if (matches(signature, &s, &match)) signature_align_windows(&match), signature_grow_windows(&match);
+        if (matches(signature, &s, &match)) signature_align_windows(&match), signature_grow_windows(&match, true);
     }
     snapshot_free(&s);
     free(signature);
@@ -94,7 +94,7 @@ static bool read_as_signature(npu_bytes bytes) {
 }
 
 static bool read_as_request(npu_bytes bytes) {
-    request_header header;
+    wire_saved header;
     npu_snapshot s = {0};
     npu_status status = restore(identity, bytes, NULL, 0, &header, &s);
     snapshot_free(&s);

@@ -104,7 +104,7 @@ def test_the_readers_of_stored_files_survive_fuzzing(sanitized, cli, tiny, tmp_p
     files.append(next(old.rglob("*.graph")).rename(old / "graph.format-2"))
     folder = sanitized[0].parent
     objects = (folder / "CMakeFiles" / "ggml-npu.dir").rglob("*.o")
-    others = [path for path in objects if path.name not in ("signature.c.o", "bundle_request.c.o")]
+    others = [path for path in objects if path.name not in ("signature.c.o", "saved_requests.c.o")]
     source = ROOT / "tests/platforms/fuzz.c"
     fuzz = compile_c(
         source, tmp_path / "fuzz", f"-I{NATIVE}", *SANITIZE, *others, "-lm", "-ldl", "-pthread"
