@@ -50,7 +50,8 @@ if [ -n "${WINDOWS_LLAMA:-}" ]; then
     PYTHONPATH=$here/.. .venv/bin/python -c "from support.models import Tiny; Tiny(layers=1).write('$scratch/tiny.gguf')"
     export WINDOWS_LLAMA=Z:$WINDOWS_LLAMA TINY_MODEL=Z:$scratch/tiny.gguf
 fi
-# With the wheel's options, zig does not build its C library a second time.
-.venv/bin/python -m ziglang cc -target x86_64-windows-gnu -O3 -DNDEBUG -s -shared -DFASTRPC \
-    "$here/start_device.c" -o "$scratch/libcdsprpc.dll"
+# With the wheel's options, and outside the checkout, zig does not build its C library a second time.
+cp "$here/start_device.c" "$scratch"
+env -C "$scratch" "$PWD/.venv/bin/python" -m ziglang cc -target x86_64-windows-gnu -O3 -DNDEBUG -s -shared \
+    -DFASTRPC start_device.c -o libcdsprpc.dll
 STANDIN_DRIVER=Z:$scratch LINUX_BUNDLES=Z:$scratch windows_python -m pytest "$here" "$@"
