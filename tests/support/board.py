@@ -23,7 +23,8 @@ def spilling(g):
 
 def share_a_spill_fill_buffer(board):
     def two_contexts():
-        with Graph(spilling) as first, Graph(lambda g: g.scale(spilling(g), 2.0)) as second:
+        # The first spills more, so its buffer will do for the second.
+        with Graph(lambda g: g.scale(spilling(g), 2.0)) as first, Graph(spilling) as second:
             for g in (first, second):
                 with pytest.raises(Failed):
                     g.run()
