@@ -68,7 +68,7 @@ def test_it_goes_on_where_it_was_interrupted(start, tiny, tmp_path):
     assert re.fullmatch(r"calibrating: 319 tokens done, about \d+ s left", lines[3])
     assert host(calibrate, path, "319 tokens done") is None
     resumed, lines = host(calibrate, path)
-    assert (len(lines), lines[0]) == (4, "calibrating on 700 tokens, from token 319 on")
+    assert (len(lines), lines[0]) == (3, "calibrating on 700 tokens, from token 319 on")
     assert resumed == whole
     assert not list((tmp_path / "cache" / "ranges").iterdir())
 

@@ -53,8 +53,9 @@ class Recorder:
                 context.decode(tokens[:known], all_outputs=False)
             context.watch.visitor = self.visit
             count = 1 if session.embeds or not context.cells else -(-len(tokens) // _BATCH)
+            end = 0
             for batch in np.array_split(tokens, count):
-                if context.position + len(batch) > known:
+                if (end := end + len(batch)) > known:
                     with self.graph(len(batch)):
                         context.decode(batch.tolist(), all_outputs=True)
                     yield
