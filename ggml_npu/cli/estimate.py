@@ -11,7 +11,6 @@ from ggml_npu.cli.shared import models
 from ggml_npu.cli.shared.options import json_flag, settings
 from ggml_npu.qnn import chips
 from ggml_npu.tools.pages.document import Document, Section, counted, size
-from ggml_npu.wire.schema import LARGE_CHUNK
 
 if TYPE_CHECKING:
     from ggml_npu.host.llama import Offload
@@ -64,6 +63,7 @@ def estimate(
     from ggml_npu.cli.shared.progress import compile_progress  # slow to import
     from ggml_npu.host.chat import Chat
     from ggml_npu.tools.estimate import compile_for, estimate_step, survey_step, with_cpu_work
+    from ggml_npu.wire.schema import LARGE_CHUNK
 
     if tokens and tokens > context:
         raise click.UsageError("--context counts the step's own tokens, so it cannot be smaller.")
