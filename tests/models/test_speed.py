@@ -88,7 +88,7 @@ def test_layers_share_rope_tables_and_stay_in_fp16(cli, tiny, tmp_path):
 
 def test_the_benchmark_compares_like_with_like(tmp_path):
     """Both sides get a whole estimate for the same model, and read each byte about once."""
-    small = replace(shape.SHAPES["Qwen3-0.6B"], layers=1, heads=4, kv_heads=2, hidden=1024)
+    small = replace(shape.SHAPES["Qwen3-0.6B"], heads=4, kv_heads=2, hidden=1024)
     model, qnn = small.write(tmp_path / "model.gguf"), qnn_folder("htp-newest")
     settings = sections.settings_for(tmp_path, model)
     (ours,) = measure.isolated(settings, measure.estimates, model, [(1, 512)], 512)
