@@ -68,6 +68,8 @@ class Sweep:
             trouble = f"ended with status {run.status}"
         elif ran and not run.counters.get("dispatches"):
             trouble = "nothing ran on QNN"
+        elif count := run.counters.get("cpu_splits"):
+            trouble = f"had ggml's CPU stand in for {count} splits"
         self.results.add(architecture, rows=rows, trouble=trouble)
         verdicts = [f"{name} {row['verdict']} {row['nmse']}" for name, row in rows.items()]
         print("; ".join([*verdicts, trouble]) or architecture, file=sys.stderr)

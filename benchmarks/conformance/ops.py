@@ -21,7 +21,10 @@ _SLOW_TO_START = re.compile(r"=iq[123]_")  # each process first builds these enc
 
 _RESULT = re.compile(r"(.*)  (\w+\(.*\)): (OK|FAIL|SUPPORTED|NOT SUPPORTED|not supported.*)$")
 _RELEASE = re.compile(r"Device description: Qualcomm.*QNN v?(\d+\.\d+)")
-_TROUBLE = re.compile(r"ggml-npu: (?!compiling |using |warning: |.* weights expand )")
+_TROUBLE = re.compile(
+    r"ggml-npu: (?!compiling |using |warning: (?!.*CPU stands in, so)|.* weights expand )"
+)
+_STOOD_IN = "[the CPU stood in]"
 _ERROR = re.compile(r"\[\w+\] ERR = ([\d.]+) > ([\d.]+) ")
 
 
@@ -132,7 +135,9 @@ class Sweep:
         waiting = {case.name: case for case in self.cases if case.name in names}
         while waiting:
             arguments = ["test", "-b", backend(self.device), "-o", ",".join(waiting)]
-            run = Run(self.host, self.device, PROGRAM, arguments, self.patience, preload)
+            run = Run(
+                self.host, self.device, PROGRAM, arguments, self.patience, preload, marks_cpu=True
+            )
             log, trouble = "", ""  # the plugin does not repeat an error, so it stands for the run
             seen = defaultdict[str, list[tuple[Outcome, str]]](list)
             for line in run:
@@ -143,7 +148,7 @@ class Sweep:
                     log = line if line.startswith("ggml-npu: ") or not log else log
                     continue
                 if case := waiting.get(match[2]):
-                    outcome = self._classify(match[3], match[1])
+                    outcome = self._classify(match[3], match[1], trouble)
                     detail = f"{match[1]} {trouble or log if outcome == Outcome.FAILED else ''}"
                     seen[case.name].append((outcome, detail.strip()[:500]))
                     if len(seen[case.name]) == case.copies:
@@ -158,9 +163,12 @@ class Sweep:
                 running = min(waiting, key=seen.__contains__)
                 yield waiting.pop(running), outcome, f"signal {-run.status} {log}"
 
-    def _classify(self, verdict: str, complaints: str) -> Outcome:
+    def _classify(self, verdict: str, complaints: str, trouble: str) -> Outcome:
         if verdict.startswith("not supported"):
             return Outcome.REFUSED if "QNN" in verdict else Outcome.UNCHECKED
+        if verdict == "OK" and _STOOD_IN in complaints:
+            # With no trouble, its values left the device's range, and the plugin declined them.
+            return Outcome.FAILED if trouble else Outcome.REFUSED
         if verdict == "OK":
             return Outcome.PASSED
         return Outcome.NEAR if self.device == "htp" and is_near(complaints) else Outcome.FAILED

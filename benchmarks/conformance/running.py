@@ -14,6 +14,7 @@ from typing import Any
 
 from benchmarks.conformance.programs import Host
 from ggml_npu.host import program
+from ggml_npu.wire import schema
 
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _SIMULATOR = "quick_simulator.c"
@@ -30,6 +31,7 @@ class Run:
     patience: float = 600  # seconds without a line, after which the program is stopped
     preload: str = ""  # one of the C files in this folder
     variables: Mapping[str, str] = field(default_factory=dict)
+    marks_cpu: bool = False  # the cases of test-backend-ops in which it stood in
     status: int = 0
     stalled: bool = False
     counters: dict[str, Any] = field(default_factory=dict)
@@ -59,9 +61,12 @@ class Run:
             "GGML_NPU_STATS": str(stats),
             "TMPDIR": str(stats.parent),  # test-llama-archs gives its files fixed names
             "OMP_THREAD_LIMIT": "1",  # ggml's threads would spin while QNN works; use shards
+            "CPU_SPLITS_AT": str(schema.COUNTERS.index("cpu_splits")),
             **self.variables,
         }
-        for source in filter(None, [self.preload, _SIMULATOR if self.device == "htp" else ""]):
+        marker = "mark_cpu.c" if self.marks_cpu else ""
+        simulator = _SIMULATOR if self.device == "htp" else ""
+        for source in filter(None, [marker, self.preload, simulator]):
             library = self.host.preload(Path(__file__).with_name(source))
             variables["LD_PRELOAD"] += os.pathsep + library.name
             variables["LD_LIBRARY_PATH"] += os.pathsep + str(library.parent)

@@ -124,6 +124,15 @@ def test_a_failed_compute_is_not_put_down_to_rounding(tmp_path, monkeypatch, sai
     assert [sweep.outcome(case) for case in cases] == [outcome] * 2
 
 
+def test_a_case_that_the_cpu_computed_for_its_range_is_no_pass(tmp_path, monkeypatch):
+    sweep = ops.Sweep(HOSTS[3], "htp", tmp_path)
+    case = next(case for case in sweep.cases if case.copies == 1)
+    lines = ["ggml-npu: warning: values left the range", f"[the CPU stood in]   {case.name}: OK"]
+    monkeypatch.setattr(Run, "__iter__", lambda _: iter(lines))
+    sweep.run([case])
+    assert sweep.outcome(case) == Outcome.REFUSED
+
+
 def test_a_tie_between_two_f8_numbers_is_no_failure(tmp_path):
     sweep = ops.Sweep(HOSTS[3], "htp", tmp_path)
     sweep.run(cases := [case for case in sweep.cases if case.name.startswith("ADD(type=f8")])
