@@ -62,10 +62,7 @@ class Stack:
         """Refuses the stacks of a large model, unless the user has named a form of weights."""
         if not target.is_htp or numerics.weights != Numerics.weights:
             return
-        held = self._static(target, numerics)
-        if self.best_form(target, numerics) == Form.CHOSEN:
-            held += self._expanded
-        if held > _LARGEST_STACK:
+        if (held := self._static(target, numerics)) > _LARGEST_STACK:
             raise Unsupported(
                 f"{TOO_LARGE}: one stack of {self.count} takes {held / 2**20:,.0f} MB"
             )

@@ -77,7 +77,7 @@ def test_fit_counts_weights_as_they_are_compiled(cli, tiny, machine, tmp_path):
     """QNN-CPU holds these 17 MB as 62. Beside a job's half and --fit's margin, 40 MB are free."""
     program, stats = llama_cpp("bin/llama-completion"), tmp_path / "stats"
     arguments = ["-m", tiny(**WIDE)[0], "-p", "a", "-n", 2, "--ignore-eos", "-c", 256, "-ub", 8]
-    small = {"LD_PRELOAD": machine, "STANDIN_MEMORY_MB": 2 * (1024 + 40), "STANDIN_TOTAL_MB": 54}
+    small = {"LD_PRELOAD": machine, "STANDIN_MEMORY_MB": 2 * (1024 + 40)}
     result = cli("exec", program, *arguments, "-v", device="cpu", stats=stats, **small)
     assert result.returncode == 0, result.stderr
     assert 1 < int(re.findall(r"offloaded (\d+)/5 layers", result.stderr)[-1]) < 5
