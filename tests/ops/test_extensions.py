@@ -65,8 +65,9 @@ def test_a_package_adds_an_op(start, tmp_path):
         with Graph(build) as graph:
             return graph.run()[0].ravel().tolist(), ggml_npu.stats()["dispatches"]
 
-    with pytest.raises(Failed, match="not written: OPT_STEP_SGD"):
-        start()(run, tmp_path / "site")
+    host = start()
+    assert host(run, tmp_path / "site") == ([-1, -2], 0)
+    assert "not written: OPT_STEP_SGD" in host.stderr and "CPU stands in" in host.stderr
     install(tmp_path / "site", ADDS)
     assert start()(run, tmp_path / "site") == ([-1, -2], 1)
 

@@ -6,6 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from support import graphs
+from support.defences import without
 from support.extensions import switch_off
 from support.numbers import TOLERANCE, nmse, quantize
 
@@ -57,12 +58,14 @@ def test_scales_and_offsets_fit_fp16(type):
 
 
 @on_htp
-def test_flat_tiny_huge_and_zero_blocks(ggml_host, target):
+def test_flat_tiny_huge_and_zero_blocks(start, tmp_path, target):
+    """With no watch, which would have the CPU compute the huge rows."""
+
     def build(g):
         picks = g.array(np.eye(256))
         return [g.mul_mat(g.array(extreme_rows(), name, weight=True), picks) for name in PACKED]
 
-    result = ggml_host(graphs.compare, build)
+    result = without(start(target), tmp_path / "site", "watch")(graphs.compare, build)
     assert result.counts["dispatches"] == 1
     for name, actual, expected in zip(PACKED, result.actual, result.expected, strict=True):
         assert worst_by_row(actual[0, 0].T, expected[0, 0].T, SMALLEST_NORMAL) <= 3e-3, name
@@ -135,7 +138,7 @@ def test_what_compiles_only_with_its_repair(start, tmp_path, repair, build, targ
     assert result.error <= TOLERANCE[target]
 
     switch_off(tmp_path / "site", repair)
-    host = start(target, vtcm_mb=2, cache=tmp_path / "other")
+    host = start(target, vtcm_mb=2, cache=tmp_path / "other", check="fail")
     with pytest.raises(graphs.Failed):
         host(run, tmp_path / "site")
     assert "graphFinalize failed" in host.stderr

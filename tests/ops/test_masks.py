@@ -36,9 +36,9 @@ def three_ops(g, tokens=5):
     return g.mul_mat(g.view_tensor(g.array(values.swapaxes(1, 2), type)), weights)
 
 
-def softmax(g):
+def softmax(g, loud=(4e4, -6e4, 1e9, -1e9)):
     scores = g.random.standard_normal((5, 40))
-    scores[:, 36:] = np.triu(np.ones((5, 4))) * [4e4, -6e4, 1e9, -1e9]
+    scores[:, 36:] = np.triu(np.ones((5, 4))) * loud
     return g.soft_max_ext(g.array(scores), g.causal(40, 5), 1.0, 0.0)
 
 
@@ -68,7 +68,10 @@ def test_so_does_attention_in_three_ops(ggml_host, target, tokens):
 
 
 def test_softmax_ignores_masked_scores(ggml_host, target):
-    assert ggml_host(settled, softmax) <= TOLERANCE[target]
+    """Beyond 4,096 a score might be clamped, so on HTP the CPU stands in."""
+    graphs.compiles(ggml_host, partial(softmax, loud=(4e3, -4e3, 900, -900)), target)
+    result = ggml_host(graphs.compare, softmax, stands_in=True)
+    assert (result.counts["cpu_splits"], result.error <= 1e-7) == (target != "cpu", True)
 
 
 @pytest.mark.parametrize("target", ["htp", "htp-newest"])

@@ -309,7 +309,26 @@ def test_values_that_are_a_view_of_more_keys_than_vtcm_holds(ggml_host, target):
     assert nmse(result[0].transpose(1, 0, 2), expected) <= TOLERANCE[target]
 
 
-def test_a_draft_leaves_the_same_state_whole_as_in_parts(ggml_host):
+def test_a_drafts_snapshot_is_the_state_that_a_shorter_draft_leaves(ggml_host):
+    def build(g):
+        sources = [g.random.normal(0, 0.25, (1, 8, 1, 16)) for _ in "qkv"]
+        sources += [g.random.uniform(*ends, (1, 8, 1, 1)) for ends in ((-0.1, 0), (0, 1))]
+        first = g.x(16, 16, 1, 1)
+
+        def state(tokens, age):
+            result = g.gated_delta_net(*(g.array(x[:, :tokens]) for x in sources), first, age + 1)
+            return g.cont(g.view_1d(result, 256, 4 * (16 * tokens + 256 * age)))
+
+        return state(8, 3), state(5, 0)
+
+    result = ggml_host(graphs.compare, build)
+    assert result.counts["dispatches"] == 1 and result.error <= TOLERANCE["htp"]
+    assert nmse(*result.actual) <= 1e-12
+
+
+def test_a_draft_leaves_the_same_state_whole_as_in_parts(ggml_host, target):
+    """In fp16, the parts round the state once more."""
+
     def build(g):
         shapes = (8, 4), (4,), (16, 2), (16, 2)
         parts = [[g.x(*shape, tokens) for shape in shapes] for tokens in (5, 3)]
@@ -324,7 +343,7 @@ def test_a_draft_leaves_the_same_state_whole_as_in_parts(ggml_host):
 
     result = ggml_host(graphs.compare, build)
     assert result.counts["dispatches"] == 1
-    assert nmse(*result.actual) <= 1e-12
+    assert nmse(*result.actual) <= (1e-12 if target == "cpu" else 1e-6)
 
 
 def test_a_ragged_number_of_long_rows(start):
@@ -340,7 +359,7 @@ def test_chosen_experts_that_vtcm_cannot_hold(start, leaf):
         stack = getattr(g, leaf)(2048, 768, 16, type="F16")
         return g.mul_mat_id(stack, g.x(2048), g.ints([[15, 0, 2, 1]]))
 
-    result = start("htp-newest")(graphs.compare, build)
+    result = start("htp-newest", cpu_ops="none")(graphs.compare, build)
     assert result.counts["dispatches"] == 1
     assert result.error <= TOLERANCE["htp"]
 

@@ -242,7 +242,9 @@ def test_a_helper(ggml_host, start, target, tmp_path, case):
     def run(site=None):
         if site:
             os.environ["PYTHONPATH"] += f":{site}"
-        result = graphs.compare(LOWERED[case])
+        result = graphs.compare(LOWERED[case], stands_in=bool(site))
+        if result.counts["cpu_splits"]:
+            raise graphs.Failed
         return result.counts["dispatches"], error(result.actual[0], result.expected[0])
 
     allowed = 0 if case in EXACT else TOLERANCE["htp"]
