@@ -125,7 +125,8 @@ def test_an_overflow_in_experts_that_no_watch_saw_fails_the_check(start, tiny, t
     gains = ("blk.0.ffn_gate_exps", 100), ("blk.0.ffn_up_exps", 1000), ("blk.0.ffn_down_exps", 1e-5)
     host = without(start("emulator", check="warn"), tmp_path / "site", "watch")
     paths = tiny(layers=1, experts=(4, 2), gains=gains)
-    result = host(llama.compare, paths, [range(10, 30)], stands_in=True)
+    script = llama.lengths(20, outputs=slice(None))
+    result = host(llama.compare_script, paths, script, stands_in=True)
     assert result.counts["cpu_splits"] == 1 and result.error <= llama.TOLERANCE["cpu"]
     assert "gives wrong results" in host.stderr
 
