@@ -1,4 +1,5 @@
-// What a task's threads do: find the signature, plan, and compile the missing shards.
+#include "compiler/jobs.h"
+
 #include <stdlib.h>
 #include <string.h>
 
