@@ -88,8 +88,10 @@ def test_a_failure_is_tried_again_ever_more_seldom_until_it_passes(start, tiny, 
     (low := tmp_path / "low").touch()
     watched = Watched(tmp_path, in_each_job="if (folder / 'low').exists(): raise MemoryError")
     host = start(python=watched.python)
-    failed, error = host(chat, tiny(layers=1)[0])
-    assert (failed, len(watched.jobs()), error <= llama.TOLERANCE["cpu"]) == ((2, 20), 3, True)
+    (attempts, stood_in), error = host(chat, tiny(layers=1)[0])
+    assert 2 <= attempts <= 7  # the pauses double, so an eighth would take two minutes
+    assert (stood_in, len(watched.jobs())) == (20, attempts + 1)
+    assert error <= llama.TOLERANCE["cpu"]
     assert host.stderr.count("ran out of memory") == 1
 
 

@@ -31,8 +31,9 @@ def large(tmp_path_factory):
 
 @pytest.fixture
 def held(tmp_path):
-    """A compiler whose jobs never end."""
-    (watched := Watched(tmp_path)).hold()
+    """A compiler whose jobs never end, and that expects them to be long enough for a line."""
+    slow = "from ggml_npu.partition.cost import Pace; Pace.of = lambda _: Pace(0, 0, 0, 0, 1000)"
+    (watched := Watched(tmp_path, at_start=slow)).hold()
     return watched
 
 
