@@ -98,7 +98,8 @@ def main(name: str, tokens: int) -> None:
         else:
             paths = louder_smollm2(), smollm2.model_path(expanded=True)
             click.echo(json.dumps(texts(*paths, "The capital of France is", tokens, cache)))
-            click.echo(json.dumps(isolated({"cache": cache}, divergence, 32)))
+            for _ in range(2):  # with every token an output, the last layer has more to learn
+                click.echo(json.dumps(isolated({"cache": cache}, divergence, 64)))
 
 
 if __name__ == "__main__":
