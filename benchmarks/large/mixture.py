@@ -33,7 +33,7 @@ def _open(offload: Offload | None) -> Session:
 
 
 def _write_reference(path: Path) -> None:
-    weights = set()
+    weights: set[int] = set()
 
     def visit(_number: int, node: Tensor) -> None:
         roots = (source.root for source in node.sources)
