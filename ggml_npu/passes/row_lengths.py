@@ -44,7 +44,7 @@ def of_result(
         return math.sqrt(size) * sum(map(peak_of, op.inputs[1:]))
     if op.type in ("Cast", "Reshape", "StridedSlice"):
         return length_of(x)
-    if op.type == "Gather" and op.params["axis"] < len(x.shape) - 1:
+    if op.type == "Gather" and int(op.params["axis"]) < len(x.shape) - 1:
         return length_of(x)
     if op.type == "ElementWiseMultiply" and length_of(x) < math.inf:
         return length_of(x) * peak_of(op.inputs[1])

@@ -18,8 +18,9 @@ static npu_digest with_target(npu_digest digest, const npu_device *device, const
     char text[512];
     bool weight_form_matters = device->is_htp || settings_use_integers(settings);
     const char *weights = weight_form_matters ? settings_weights(settings) : "";
-    NPU_FORMAT(text, "%s|%s|%u|%u|%s|%zu|%zu|%d|%d|%s", device->name, device->build, device->soc, device->vtcm_mb, weights,
-               settings->context_mb, settings->job_mb, settings->keeps_scales_positive, WIRE_VERSION, NPU_COMPILER_ID);
+    NPU_FORMAT(text, "%s|%s|%u|%u|%s|%zu|%zu|%d|%d|%s", device->name, device->build, device->soc, device->vtcm_mb,
+               weights, settings->context_mb, settings->job_mb, settings->keeps_scales_positive, WIRE_VERSION,
+               NPU_COMPILER_ID);
     return npu_hash(digest, text, strlen(text));
 }
 

@@ -25,7 +25,7 @@ class Tiny:
     seed: int = 0
     window: int = 0  # of the sliding-window layers: most of a gemma3's, and a mimo2's first
     sinks: bool = False  # for a mimo2
-    loud: tuple = ()  # a matrix's or a norm's name, and its weight for a channel that only token LOUD has
+    loud: tuple = ()  # a weight's name, and its size for a channel that only token LOUD has
     name: str = ""
     experts: tuple = ()  # how many a layer has, and how many a token uses
     gains: tuple = ()  # pairs of a weight's name, such as "blk.1.ffn_up", and a factor for it
