@@ -5,8 +5,9 @@ from itertools import pairwise
 
 import numpy as np
 
+from ggml_npu.errors import Unsupported
 from ggml_npu.htp.registry import repairs
-from ggml_npu.ir.graph import Array, Blocks, Op, Value, derive
+from ggml_npu.ir.graph import Array, Blocks, Graph, Op, Value, derive
 from ggml_npu.passes.rewrite import Rewriter
 
 
@@ -92,3 +93,23 @@ def halve_shallow_products(g: Rewriter, op: Op) -> Value | None:
     middle = b.shape[-1] // 128 * 64
     halves = [g.matmul(a, g.slice(b, -1, *each)) for each in ((0, middle), (middle, b.shape[-1]))]
     return g.concat(halves, len(halves[0].shape) - 1)
+
+
+def check_declared_products(graph: Graph) -> None:
+    """Refuses columns that are stacked for a MatMul whose result then becomes lone rows."""
+    columns: set[Value] = set()  # and what is moved from them
+    products: set[Value] = set()
+    for op in graph.ops:
+        x, result = op.inputs[0], op.outputs[0]
+        if op.type == "MatMul" and x in columns and min(x.shape[-2:]) > 1:
+            products.add(result)
+        elif op.type == "Reshape" and x in products and result.shape[-2:] == (1, x.shape[-1]):
+            raise Unsupported.hardware(
+                f"multiply columns that a reshape has stacked, into the shape {result.shape}. "
+                "Keep the MatMul's own shape, or repeat its other operand"
+            )
+        elif op.type in ("Reshape", "Transpose", "Cast"):
+            if x in columns or x.shape[-1] == 1:
+                columns.add(result)
+            if x in products:
+                products.add(result)

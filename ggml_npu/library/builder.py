@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike, DTypeLike
 from ggml_npu.compiler.passes import run_passes
 from ggml_npu.errors import NpuError, Unsupported
 from ggml_npu.htp.layouts import check_declared_ports
+from ggml_npu.htp.products import check_declared_products
 from ggml_npu.ir.graph import Graph, Op, Value
 from ggml_npu.ir.quantization import Quantization
 from ggml_npu.library import native
@@ -77,6 +78,7 @@ class Builder(builder.Builder):
         inputs = tuple(value for value in self._inputs.values() if value in graph.inputs)
         if self.target.is_htp:
             check_declared_ports(inputs, graph.outputs, self._device.description)
+            check_declared_products(graph)
         graph = run_passes(builder.Builder(self.target), graph)
         return self._device.compile({"graph": replace(graph, inputs=inputs)})
 

@@ -149,3 +149,18 @@ def test_ports_that_htp_would_misplace_are_refused(start, target, shape):
             return np.abs(model.infer(x)["output"] - x - 1).max()
 
     assert start(target)(run) < 0.01
+
+
+@pytest.mark.parametrize("target", ["htp"])
+def test_stacked_columns_that_htp_would_multiply_wrongly_are_refused(ggml_host, target):
+    def error(shape):
+        random, g = np.random.default_rng(0), Builder()
+        columns, weights = (random.normal(size=n).astype("f2") for n in [(2, 16, 1), (16, 8)])
+        stacked = g.reshape(g.input(columns.shape, columns.dtype), (2, 16))
+        with g.build(g.reshape(g.matmul(stacked, g.weight(weights)), shape)) as model:
+            actual = model.infer(columns)["output"].reshape(2, 8)
+        return abs(actual - columns[..., 0].astype("f4") @ weights.astype("f4")).max()
+
+    assert max(ggml_host(error, shape) for shape in [(2, 8), (2, 8, 1)]) < 0.02
+    with pytest.raises(Unsupported, match="columns that a reshape has stacked"):
+        ggml_host(error, (2, 1, 8))
